@@ -1,7 +1,7 @@
 //! The inside of the `ratelimit-user` program. It is a library only so that the tests can reach it, and is no API.
 //!
-//! Imports go one way: `cli`, `daemon`, then the parts that the daemon wires together, then `policy` and `snapshot`,
-//! `config` and `units`.
+//! Imports go one way: `cli`, `daemon`, the parts that the daemon wires together, `control` and `observe`, `bans` and
+//! `policy`, then `config` and `units`.
 #![doc(hidden)]
 
 pub mod cli;
@@ -11,8 +11,7 @@ pub mod control;
 mod daemon;
 pub mod gate;
 pub mod kernel;
-mod metrics;
+pub mod observe;
 pub mod policy;
 pub mod replay;
-pub mod snapshot;
 pub mod units;

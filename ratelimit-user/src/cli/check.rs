@@ -3,11 +3,10 @@
 use anyhow::Result;
 
 use crate::{
-    config::{Config, Invalid, Origin},
+    config::{Invalid, Origin},
     control::Report,
-    daemon::hazards,
+    daemon::Settings,
     kernel::ssh,
-    policy::{Policy, describe, fleet, gate},
     units::join,
 };
 
@@ -18,24 +17,14 @@ pub fn run(origin: &Origin) -> Result<()> {
     if origin.policy == Default::default() {
         return Err(Invalid("there is nothing to check: give --config FILE".into()).into());
     }
-    let policy = Policy::compile(Config::load(origin)?)?;
-    let config = &policy.config;
+    let settings = Settings::load(origin)?;
+    let config = settings.config();
     let mut lines: Vec<_> = (!config.interfaces.is_empty())
         .then(|| format!("interfaces: {}", join(&config.interfaces)))
         .into_iter()
         .collect();
-    lines.extend(gate::extend(&policy, describe::policy(&policy, config.ssh_ports.as_deref(), MTU)));
-    lines.extend(fleet::describe(&policy));
+    lines.extend(settings.describe(config.ssh_ports.as_deref(), MTU));
     lines.push("the config is valid".into());
     let ssh_ports = config.ssh_ports.clone().unwrap_or_else(ssh::ports);
-    super::print_report(&Report {
-        lines,
-        warnings: [
-            describe::warnings(&policy, MTU),
-            gate::warnings(&policy),
-            fleet::warnings(&policy),
-            hazards::of(config, &ssh_ports),
-        ]
-        .concat(),
-    })
+    super::show::report(&Report { lines, warnings: settings.warnings(&ssh_ports, MTU) })
 }

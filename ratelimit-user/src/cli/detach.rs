@@ -41,7 +41,7 @@ pub fn run(instance: &Instance) -> Result<()> {
         (false, false) => "nothing was attached",
     };
     let warnings = asked.into_iter().flat_map(|report| report.warnings).chain(warning).collect();
-    super::print_report(&Report { lines: vec![outcome.into()], warnings })
+    super::show::report(&Report { lines: vec![outcome.into()], warnings })
 }
 
 /// Continues the sentence that says there is no daemon.

@@ -20,9 +20,9 @@ use clap::{Parser, error::ErrorKind};
 
 use self::arguments::{Arguments, Command};
 use crate::{
-    config::{Config, Instance, Invalid, Origin},
-    control::{self, NoDaemon, Report, Request},
-    daemon,
+    config::{Instance, Invalid, Origin},
+    control::{self, NoDaemon, Request},
+    daemon::{self, Settings},
 };
 
 pub fn main() -> ExitCode {
@@ -56,9 +56,9 @@ fn parse() -> Result<Arguments> {
 fn run(Arguments { command, instance, daemon, policy }: Arguments) -> Result<()> {
     let Some(command) = command else {
         let origin = Origin { policy, daemon, instance };
-        let config = Config::load(&origin)?;
-        log::start(config.process.log_level);
-        return daemon::run(origin, config);
+        let settings = Settings::load(&origin)?;
+        log::start(settings.config().process.log_level);
+        return daemon::run(origin, settings);
     };
     if (&daemon, &policy) != (&Default::default(), &Default::default()) {
         return Err(Invalid("flags before a command are for starting the daemon: put the command first".into()).into());
@@ -69,7 +69,7 @@ fn run(Arguments { command, instance, daemon, policy }: Arguments) -> Result<()>
 
 fn run_command(command: Command, instance: Option<Instance>) -> Result<()> {
     let name = instance.clone().unwrap_or_default();
-    let tell = |request| print_report(&control::ask(&name, &request)?);
+    let tell = |request| show::report(&control::ask(&name, &request)?);
     match command {
         Command::Status { json } => show::either(&control::ask(&name, &Request::Status)?, json, show::status),
         Command::Bans { json } => {
@@ -98,9 +98,4 @@ fn run_command(command: Command, instance: Option<Instance>) -> Result<()> {
 
 fn with_attachment(error: anyhow::Error, instance: &Instance) -> anyhow::Error {
     if error.is::<NoDaemon>() { anyhow::anyhow!("{error}, {}", detach::what_is_left(instance)) } else { error }
-}
-
-fn print_report(report: &Report) -> Result<()> {
-    report.lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))?;
-    Ok(report.warnings.iter().try_for_each(|line| writeln!(io::stderr(), "warning: {line}"))?)
 }

@@ -12,7 +12,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::signals;
 use crate::{
-    config::{Config, Invalid, Origin},
+    config::{Invalid, Origin},
+    daemon::Settings,
     policy::{Policy, describe},
     replay::{
         self, Options, counted,
@@ -25,7 +26,7 @@ use crate::{
 const MAX_SHOWN: usize = 20;
 
 pub fn run(path: &Path, origin: &Origin, options: &Options, json: bool) -> Result<()> {
-    let policy = Policy::compile(Config::load(origin)?)?;
+    let policy = Settings::load(origin)?.policy;
     let (name, file) = if path == "-" {
         ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
     } else {
@@ -46,7 +47,7 @@ pub fn run(path: &Path, origin: &Origin, options: &Options, json: bool) -> Resul
         writeln!(out, "{}", in_words(&report, &policy, options).join("\n\n"))?;
     }
     out.flush()?;
-    super::print_report(&crate::control::Report { lines: Vec::new(), warnings: report.warnings })
+    super::show::report(&crate::control::Report { lines: Vec::new(), warnings: report.warnings })
 }
 
 /// It is drawn only if standard error is a terminal.

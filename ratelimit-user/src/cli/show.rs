@@ -1,8 +1,5 @@
 //! The daemon's answers, for people.
 
-mod cluster;
-mod gate;
-
 use std::{
     collections::BTreeMap,
     io::{self, Write},
@@ -13,7 +10,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::{
-    snapshot::{Listing, Rule, Snapshot, Top, Totals},
+    control::Report,
+    daemon::{Snapshot, Top},
+    observe::{Listing, Totals},
     units::{Period, join},
 };
 
@@ -31,26 +30,10 @@ fn totals(totals: Totals) -> String {
     format!("{} passed, {} dropped{dry_run}", totals.passed, totals.dropped)
 }
 
-/// A rule's action, or its rate, burst and algorithm.
-pub fn limit(rule: &Rule) -> String {
-    let parts = [
-        rule.action.clone(),
-        rule.rate.map(|rate| rate.to_string()),
-        rule.burst
-            .filter(|_| rule.algorithm.is_some_and(|algorithm| algorithm.has_burst()))
-            .map(|burst| format!("burst {burst}")),
-        rule.algorithm.map(|algorithm| algorithm.to_string()),
-        rule.subnet_rate.map(|rate| format!("subnet {rate}")),
-        rule.total_rate.map(|rate| format!("total {rate}")),
-        rule.dry_run.then(|| "dry run".into()),
-    ];
-    join(parts.into_iter().flatten())
-}
-
 pub fn status(status: &Snapshot) -> Vec<String> {
-    let mut reasons = BTreeMap::<&str, u64>::new();
+    let mut reasons = BTreeMap::<String, u64>::new();
     for counter in status.counters.iter().filter(|counter| counter.packets > 0) {
-        *reasons.entry(&counter.reason).or_default() += counter.packets;
+        *reasons.entry(counter.reason.to_string()).or_default() += counter.packets;
     }
     let defence = match (status.defence.new_sources, status.defence.active) {
         (None, _) => "off".into(),
@@ -105,10 +88,9 @@ pub fn status(status: &Snapshot) -> Vec<String> {
             .rules
             .iter()
             .filter(|rule| rule.gate.is_none())
-            .map(|rule| format!("rule {}: {}: {}; {}", rule.name, rule.matches, limit(rule), totals(rule.packets))),
+            .map(|rule| format!("rule {}: {}: {}; {}", rule.name, rule.matches, rule.limit(), totals(rule.packets))),
     );
-    lines.extend(gate::status(status));
-    lines.extend(cluster::status(status));
+    lines.extend(status.parts.lines(&status.rules));
     lines
 }
 
@@ -130,4 +112,9 @@ pub fn top(top: &Top) -> Vec<String> {
         format!("{:<24} {:>12.0} {:>14} {}", each.source, each.dropped_per_second, each.dropped, each.reason)
     });
     [format!("{:<24} {:>12} {:>14} REASON", "SOURCE", "DROPS/S", "DROPPED")].into_iter().chain(rows).collect()
+}
+
+pub fn report(report: &Report) -> Result<()> {
+    report.lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))?;
+    Ok(report.warnings.iter().try_for_each(|line| writeln!(io::stderr(), "warning: {line}"))?)
 }

@@ -10,11 +10,11 @@ use redis::Script;
 use tokio::task::block_in_place;
 
 use super::{
-    Cluster, Node,
+    connection::{Connection, lua},
     entry::{Change, Entry, MAX_LEAD, Millis},
-    link::{Link, lua},
-    lock,
+    node::Node,
     replica::{Journal, MAX_ENTRIES, MEMORY, Page},
+    state::{Cluster, lock},
 };
 
 pub const EVERY: Duration = Duration::from_millis(200);
@@ -73,12 +73,17 @@ impl Cluster {
     }
 
     /// Sends and reads for a moment at most. Returns whether nothing is left of either.
-    pub(super) async fn exchange_bans(&self, link: &Link, node: &dyn Node, cursor: &mut Cursor) -> Result<bool> {
+    pub(super) async fn exchange_bans(
+        &self,
+        connection: &Connection,
+        node: &dyn Node,
+        cursor: &mut Cursor,
+    ) -> Result<bool> {
         let start = Instant::now();
-        let mut page = self.round_trip(link, cursor).await?;
+        let mut page = self.round_trip(connection, cursor).await?;
         // Applying changes takes time in proportion to the whole list, so a long run of them is applied in few parts.
         while !page.last && start.elapsed() < EVERY {
-            page = page.followed_by(self.round_trip(link, cursor).await?);
+            page = page.followed_by(self.round_trip(connection, cursor).await?);
         }
         let mut page = Some(page);
         Ok(block_in_place(|| {
@@ -91,7 +96,7 @@ impl Cluster {
         }))
     }
 
-    async fn round_trip(&self, link: &Link, cursor: &mut Cursor) -> Result<Page> {
+    async fn round_trip(&self, connection: &Connection, cursor: &mut Cursor) -> Result<Page> {
         let mut script = SCRIPT.key(&self.keys.bans());
         script.arg((cursor.epoch, cursor.read, MAX_READ, MAX_ENTRIES, MEMORY, MAX_LEAD));
         let offers = block_in_place(|| lock(&self.replica).offers(MAX_OFFERED));
@@ -99,7 +104,7 @@ impl Cluster {
             script.arg(subject.to_string()).arg(serde_json::to_string(&entry)?);
         }
         let sent = now();
-        let (time, epoch, first, read, more, texts): Reply = link.run(&script).await?;
+        let (time, epoch, first, read, more, texts): Reply = connection.run(&script).await?;
         let offset = time.saturating_sub(sent.midpoint(now()));
         *cursor = Cursor { epoch, read };
         *lock(&self.offset) = Some(offset);

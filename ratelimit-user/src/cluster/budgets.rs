@@ -5,8 +5,7 @@
 
 use std::{
     collections::HashMap,
-    hash::{Hash, Hasher},
-    sync::{Arc, LazyLock},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -15,11 +14,10 @@ use redis::Script;
 use tokio::task::block_in_place;
 
 use super::{
-    Cluster, Node,
-    link::{Link, lua},
-    lock,
+    connection::{Connection, lua},
+    node::{Budget, Node, Spender},
+    state::{Cluster, lock},
 };
-use crate::units::{Prefix, Rate};
 
 const EVERY: Duration = Duration::from_millis(100);
 /// Allowed for a report's way to Redis, which it cannot know.
@@ -35,23 +33,6 @@ const RENEW_DEBTS_EVERY: Duration = Duration::from_secs(1);
 const MAX_MICROSECONDS: f64 = 3.2e14;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(lua!("spend")));
-
-/// What a shared packet rule gives each source.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Budget {
-    pub rule: String,
-    pub rate: Rate,
-    pub capacity: u64,
-    /// The XDP program reports a source's spending in amounts of this much.
-    pub report_after: u64,
-    pub dry_run: bool,
-}
-
-impl Hash for Budget {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.rule.hash(state);
-    }
-}
 
 impl Budget {
     fn refill(&self, seconds: f64) -> f64 {
@@ -72,9 +53,6 @@ impl Budget {
         (tokens / self.refill(1e-6)).min(MAX_MICROSECONDS) as u64
     }
 }
-
-/// A source under one rule.
-pub type Spender = (Arc<Budget>, Prefix);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Report {
@@ -135,7 +113,7 @@ impl Debtors {
 
 impl Cluster {
     /// Runs until Redis fails.
-    pub(super) async fn share_budgets(&self, link: &Link, node: &dyn Node) -> Result<()> {
+    pub(super) async fn share_budgets(&self, connection: &Connection, node: &dyn Node) -> Result<()> {
         let (mut held, mut debtors) = (Held::default(), Debtors::default());
         // What was spent while the node was alone is not held against anyone.
         block_in_place(|| node.spent());
@@ -148,7 +126,7 @@ impl Cluster {
                 held.round(spent, std::mem::replace(&mut collected, Instant::now()).elapsed().as_secs_f64(), nodes)
             });
             let mut debts = Vec::new();
-            for (spender, debt) in self.spend(link, heavy, nodes).await? {
+            for (spender, debt) in self.spend(connection, heavy, nodes).await? {
                 debtors.note(&spender, debt, collected);
                 debts.extend((debt >= 1.0).then_some((spender, debt as u64)));
             }
@@ -163,7 +141,12 @@ impl Cluster {
     }
 
     /// Returns each source's debt, which is negative if it has none.
-    async fn spend(&self, link: &Link, heavy: Vec<(Spender, Report)>, nodes: f64) -> Result<Vec<(Spender, f64)>> {
+    async fn spend(
+        &self,
+        connection: &Connection,
+        heavy: Vec<(Spender, Report)>,
+        nodes: f64,
+    ) -> Result<Vec<(Spender, f64)>> {
         if heavy.is_empty() {
             return Ok(Vec::new());
         }
@@ -173,7 +156,7 @@ impl Cluster {
             let tokens = [*spent, budget.refill(*late_seconds), budget.deepest(nodes, *late_seconds)];
             script.arg(&tokens.map(|tokens| budget.microseconds(tokens)));
         }
-        let lacking: Vec<u64> = link.run(&script).await?;
+        let lacking: Vec<u64> = connection.run(&script).await?;
         let debt = |((spender, _), lacking): ((Spender, Report), u64)| {
             let debt = spender.0.refill(lacking as f64 / 1e6) - spender.0.tolerance(nodes);
             (spender, debt)
@@ -187,6 +170,7 @@ mod tests {
     use std::net::IpAddr;
 
     use super::*;
+    use crate::units::Rate;
 
     fn spender(n: u32) -> Spender {
         let budget =

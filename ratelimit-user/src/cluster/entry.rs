@@ -68,7 +68,7 @@ impl TryFrom<String> for Subject {
 
 /// A ban, with its times counted from now.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sentence {
+pub struct BanTerms {
     /// None for no end. Zero if it has ended, and is only remembered.
     pub left: Option<Duration>,
     /// Of an automatic ban: the whole length, which the next one doubles until it is forgiven.
@@ -84,13 +84,13 @@ pub struct Sentence {
 pub struct Change {
     pub subject: Subject,
     /// None if it was lifted.
-    pub ban: Option<Sentence>,
+    pub ban: Option<BanTerms>,
     /// None if that is not known.
     pub age: Option<Duration>,
 }
 
 impl Change {
-    pub fn new(subject: Subject, ban: Option<Sentence>) -> Self {
+    pub fn new(subject: Subject, ban: Option<BanTerms>) -> Self {
         Self { subject, ban, age: Some(Duration::ZERO) }
     }
 
@@ -108,7 +108,7 @@ impl From<KeyNews> for Change {
             KeyNews::Lifted { rule, key } => Self::new(Subject::Key { rule, key }, None),
             KeyNews::Banned(KeyBan { rule, key, address, left_ns, length_ns }) => {
                 let [left, length] = [left_ns, length_ns].map(Duration::from_nanos);
-                let ban = Sentence { left: Some(left), length, address, ..Sentence::default() };
+                let ban = BanTerms { left: Some(left), length, address, ..BanTerms::default() };
                 Self::new(Subject::Key { rule, key }, Some(ban))
             }
         }
@@ -124,11 +124,11 @@ pub struct Entry {
     pub keep: Option<Millis>,
     /// Null if it was lifted. It is not optional, so that a stray object lifts nothing.
     #[serde(deserialize_with = "Option::deserialize")]
-    pub ban: Option<Terms>,
+    pub ban: Option<StoredTerms>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct StoredTerms {
     #[serde(deserialize_with = "Option::deserialize")]
     until: Option<Millis>,
     length: Millis,
@@ -146,7 +146,7 @@ fn millis(duration: Duration) -> Millis {
 impl Entry {
     /// Its `keep` covers only itself, and not yet what it replaces.
     pub fn new(Change { ban, age, .. }: Change, now: Millis) -> Self {
-        let ban = ban.map(|Sentence { left, length, forgiven_in, reason, address }| Terms {
+        let ban = ban.map(|BanTerms { left, length, forgiven_in, reason, address }| StoredTerms {
             until: left.map(|left| now + millis(left)),
             length: millis(length),
             forgiven: now + millis(forgiven_in),
@@ -166,7 +166,7 @@ impl Entry {
 
     pub fn is_sound(&self, subject: &Subject, now: Millis) -> bool {
         let likely = |time: Millis| (0..=now + MAX_SPAN).contains(&time);
-        let sound = |ban: &Terms| {
+        let sound = |ban: &StoredTerms| {
             ban.until.map_or(matches!(subject, Subject::Manual(_)), likely)
                 && likely(ban.forgiven)
                 && (0..=MAX_SPAN).contains(&ban.length)
@@ -189,7 +189,7 @@ impl Entry {
 
     pub fn change(&self, subject: Subject, now: Millis) -> Change {
         let duration = |millis: Millis| Duration::from_millis(millis.max(0) as u64);
-        let ban = self.ban.clone().map(|Terms { until, length, forgiven, reason, address }| Sentence {
+        let ban = self.ban.clone().map(|StoredTerms { until, length, forgiven, reason, address }| BanTerms {
             left: until.map(|until| duration(until - now)),
             length: duration(length),
             forgiven_in: duration(forgiven - now),

@@ -7,7 +7,7 @@ use std::{
 
 use tracing::{info, warn};
 
-use crate::snapshot::Member;
+use super::status::Member;
 
 const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
 /// Longer than it takes to find that Redis is lost, which has a line of its own.

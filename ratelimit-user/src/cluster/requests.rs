@@ -8,12 +8,11 @@ use redis::{Script, ScriptInvocation};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Cluster,
+    connection::{Connection, PATIENCE, lua, within},
     keys::Keys,
-    link::{Link, PATIENCE, lua, within},
-    lock,
+    state::{Cluster, lock},
 };
-use crate::policy::requests::{Answer, Answers, Charge, Fleet, KeyNews, Mode};
+use crate::policy::requests::{self, Answer, Answers, Charge, KeyNews, Mode};
 
 pub const CHARGE_SCRIPT: &str = lua!("charge");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(CHARGE_SCRIPT));
@@ -36,8 +35,8 @@ pub fn invocation<'a>(script: &'a Script, keys: &Keys, charges: &[Charge]) -> Sc
 }
 
 /// Saves the first requests two round trips each.
-pub async fn prepare(link: &Link) -> Result<()> {
-    link.command(redis::cmd("SCRIPT").arg("LOAD").arg(CHARGE_SCRIPT)).await
+pub async fn prepare(connection: &Connection) -> Result<()> {
+    connection.command(redis::cmd("SCRIPT").arg("LOAD").arg(CHARGE_SCRIPT)).await
 }
 
 impl Cluster {
@@ -45,14 +44,14 @@ impl Cluster {
     async fn decide(&self, charges: &[Charge], mode: Mode) -> Result<Option<Vec<Answer>>> {
         let grace = self.settings.timeout / 8;
         let deadline = Instant::now() + self.settings.timeout - grace;
-        if lock(&self.link).is_none() {
+        if lock(&self.connection).is_none() {
             let _ = timeout_at(deadline, self.started()).await;
         }
-        let Some(link) = lock(&self.link).clone() else { return Ok(None) };
+        let Some(connection) = lock(&self.connection).clone() else { return Ok(None) };
         let mut script = invocation(&SCRIPT, &self.keys, charges);
         script.arg((mode == Mode::Peek).then_some("peek"));
         let patience = self.settings.timeout + PATIENCE;
-        let mut call = Box::pin(async move { link.run_within::<Vec<(u64, u64, u64)>>(patience, &script).await });
+        let mut call = Box::pin(async move { connection.run_within::<Vec<(u64, u64, u64)>>(patience, &script).await });
         let answers = match timeout_at(deadline, &mut call).await {
             Ok(answers) => answers?,
             // If it was this process that stalled, the answer is there and needs only a moment to be read.
@@ -75,7 +74,7 @@ impl Cluster {
     }
 }
 
-impl Fleet for Cluster {
+impl requests::Cluster for Cluster {
     fn charge<'a>(&'a self, charges: &'a [Charge], mode: Mode) -> Answers<'a> {
         Box::pin(async move {
             let answers = self.decide(charges, mode).await;

@@ -1,22 +1,21 @@
 //! The config file's top level, and how flags override it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ratelimit_common::{layout::MAX_SSH_PORTS, tables::MAX_RULES};
 use serde::Deserialize;
-use toml::Spanned;
+use toml::{Spanned, de::DeTable};
 
 use super::{
-    Algorithm, Config, Instance, LogLevel, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Mode, Origin, Process,
-    cluster::ClusterKeys,
-    gate::GateKeys,
+    document::{Document, SECTIONS},
     list::ListReader,
+    merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
+    quota::Algorithm,
     rule::{self, RuleKeys},
-    values::{Listen, Many, Parsed, line_at, read_text, value},
+    sections::Sections,
+    values::{Instance, Listen, LogLevel, Many, Mode, Parsed, value},
 };
-use crate::units::{Amount, OrOff, Period, Rate, Span, Unit, excerpt};
-
-const MAX_MEGABYTES: u64 = 16;
+use crate::units::{Amount, OrOff, Period, Rate, Span, Unit};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -48,82 +47,37 @@ struct Keys {
     log_level: Option<Parsed<LogLevel>>,
     instance: Option<Parsed<Instance>>,
     rule: Vec<Spanned<RuleKeys>>,
-    gate: Option<GateKeys>,
-    cluster: Option<ClusterKeys>,
 }
 
-/// The text that keys came from, to say where one is wrong.
-#[derive(Default)]
-pub struct Document {
-    path: PathBuf,
-    text: String,
-}
-
-impl Document {
-    pub fn place(&self, offset: usize) -> String {
-        format!("{}, line {}", self.path.display(), line_at(&self.text, offset))
+impl Config {
+    /// Leaves the sections that other modules own unchecked.
+    pub fn load(origin: &Origin) -> Result<Self, Invalid> {
+        Self::load_with(origin, |_| Ok(())).map(|(config, ())| config)
     }
 
-    /// Relative paths start at the config file.
-    pub fn resolve(&self, paths: Many<PathBuf>) -> Vec<PathBuf> {
-        paths.0.iter().map(|path| self.path.parent().unwrap_or(Path::new("")).join(path)).collect()
-    }
+    /// `read` takes the sections that other modules own.
+    pub fn load_with<T>(
+        origin: &Origin,
+        read: impl FnOnce(&mut Sections) -> Result<T, String>,
+    ) -> Result<(Self, T), Invalid> {
+        let document = origin.policy.config.as_deref().map(Document::read).transpose().map_err(Invalid)?;
+        let document = &document.unwrap_or_default();
+        let explain = |error| Invalid(document.explain(&error));
+        let mut root = DeTable::parse(&document.text).map_err(explain)?;
+        let tables: DeTable = SECTIONS.into_iter().filter_map(|name| root.get_mut().remove_entry(name)).collect();
+        let keys = Keys::deserialize(toml::de::Deserializer::from(root)).map_err(explain)?;
 
-    fn explain(&self, error: &toml::de::Error) -> String {
-        let offset = error.span().map_or(0, |span| span.start);
-        let message = error.message();
-        let Some((unknown, known)) =
-            message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
-        else {
-            let line = self.text.lines().nth(line_at(&self.text, offset) - 1).unwrap_or_default().trim();
-            let hint = if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
-                "; use straight quotes"
-            } else if line.contains(['\u{a0}', '\u{200b}']) {
-                "; it has a no-break or zero-width space: retype it"
-            } else if line.starts_with("```") {
-                "; remove the lines of backticks"
-            } else if line.starts_with("[rule]") {
-                "; write [[rule]]"
-            } else if line.starts_with("[gate.rule]") {
-                "; write [[gate.rule]]"
-            } else {
-                ""
-            };
-            // Only the key is quoted back, as a value may be a secret.
-            let key = line.split('=').next().unwrap_or_default().trim();
-            let is_key = !key.contains(['"', '\'', ',', ':']) && (key != line || key.starts_with('['));
-            let at = if is_key { format!(", at {}", excerpt(key)) } else { String::new() };
-            let message = match message.strip_prefix("invalid type: string").and_then(|m| m.rsplit_once(", expected")) {
-                Some((_, wanted)) => format!("invalid type: a string, expected{wanted}"),
-                None => message.replace('\n', "; "),
-            };
-            return format!("{}{at}: {message}{hint}", self.place(offset));
-        };
-        let distance = |key: &&str| strsim::damerau_levenshtein(&unknown.to_lowercase(), key);
-        let nearest = known.split('`').skip(1).step_by(2).min_by_key(distance).unwrap_or_default();
-        format!("{}: unknown key {}; the nearest known key here is {nearest:?}", self.place(offset), excerpt(unknown))
-    }
-}
-
-#[derive(Default)]
-pub struct File {
-    keys: Keys,
-    document: Document,
-}
-
-impl File {
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let document = Document { path: path.into(), text: read_text(path, MAX_MEGABYTES)? };
-        if document.text.is_empty() {
-            return Err(format!("{} is empty, as a file is while it is being saved", path.display()));
-        }
-        let keys = toml::from_str(&document.text).map_err(|error| document.explain(&error))?;
-        Ok(Self { keys, document })
-    }
-
-    pub fn merge(self, Origin { policy, daemon, instance }: &Origin) -> Result<Config, String> {
-        let Self { keys, document } = self;
         let mut lists = ListReader::default();
+        let mut config = Self::merge(keys, origin, document, &mut lists).map_err(Invalid)?;
+        config.sections = SECTIONS.into_iter().filter(|&name| tables.contains_key(name)).collect();
+        let mut sections = Sections { tables, document, lists, prefix_lengths: config.prefix_lengths };
+        let owned = read(&mut sections).map_err(Invalid)?;
+        config.warnings = sections.lists.warnings;
+        Ok((config, owned))
+    }
+
+    fn merge(keys: Keys, origin: &Origin, document: &Document, lists: &mut ListReader) -> Result<Self, String> {
+        let Origin { policy, daemon, instance } = origin;
         let mut list = |inline: Many<Span>, flags: &[Span], files, flag_files: &[PathBuf]| {
             lists.read([&inline.0, flags].concat(), &[&document.resolve(files), flag_files].concat())
         };
@@ -135,7 +89,7 @@ impl File {
             policy.ipv6_prefix.or(keys.ipv6_prefix.map(u8::from)).unwrap_or(64),
         ];
         let mut rules: Vec<_> =
-            keys.rule.into_iter().map(|rule| (Some(document.place(rule.span().start)), rule.into_inner())).collect();
+            keys.rule.into_iter().map(|rule| (Some(rule.span().start), rule.into_inner())).collect();
         let rate = policy.rate.or(value(keys.rate));
         let burst = policy.burst.or(value(keys.burst));
         let algorithm = policy.algorithm.or(value(keys.algorithm));
@@ -145,7 +99,7 @@ impl File {
         if rules.len() > MAX_RULES {
             return Err(format!("there are {} rules, and the limit is {MAX_RULES}", rules.len()));
         }
-        let rules = rule::check_all(rules, prefix_lengths, &document, &mut lists)?;
+        let rules = rule::check_all(rules, prefix_lengths, document, lists)?;
 
         let new_sources =
             policy.new_sources.or(value(keys.new_sources)).map_or(Some(Rate::per_second(100_000)), |rate| rate.0);
@@ -160,12 +114,6 @@ impl File {
                 Some(OrOff(None)) => Metrics::Off,
                 Some(OrOff(Some(Listen(address)))) => Metrics::At(address),
             },
-            gate: keys.gate.as_ref().map(GateKeys::listen),
-            cluster: keys
-                .cluster
-                .map(|cluster| cluster.check(&document))
-                .transpose()
-                .map_err(|why| format!("{}: [cluster]: {why}", document.path.display()))?,
             max_sources: max_sources(policy.max_sources.or(value(keys.max_sources)))?,
             dry_run: policy.dry_run || keys.dry_run,
             persist: daemon.persist || keys.persist,
@@ -183,8 +131,8 @@ impl File {
             ssh_ports: ssh_ports(keys.ssh_port, &policy.ssh_port)?,
             prefix_lengths,
             new_sources,
-            gate: keys.gate.map(|gate| gate.check(prefix_lengths, &document, &mut lists)).transpose()?,
-            warnings: lists.warnings,
+            sections: Vec::new(),
+            warnings: Vec::new(),
         })
     }
 }

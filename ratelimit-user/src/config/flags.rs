@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{Algorithm, LogLevel, Mode, values::Listen};
+use super::{
+    quota::Algorithm,
+    values::{Listen, LogLevel, Mode},
+};
 use crate::units::{Amount, OrOff, Period, Rate, Span};
 
 /// What decides a packet. `check` and `replay` take these too.

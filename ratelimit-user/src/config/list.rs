@@ -4,19 +4,13 @@ use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
 
 use ratelimit_common::address::Address;
 
-use super::{list_formats, values::read_text};
+use super::{
+    list_formats::{self, Entry, MAX_ENTRIES},
+    values::read_text,
+};
 use crate::units::{Span, join};
 
-/// Over all the lists of one config.
-pub const MAX_ENTRIES: usize = 2_000_000;
 const MAX_MEGABYTES: u64 = 256;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entry {
-    pub span: Span,
-    /// Zero where the format has no useful line.
-    pub line: u32,
-}
 
 #[derive(Debug)]
 pub struct List {

@@ -5,11 +5,18 @@ use std::collections::BTreeMap;
 use ratelimit_common::address::Address;
 use serde_json::Value;
 
-use super::{
-    list::{Entry, MAX_ENTRIES},
-    values::line_at,
-};
+use super::values::line_at;
 use crate::units::Span;
+
+/// Over all the lists of one config.
+pub const MAX_ENTRIES: usize = 2_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub span: Span,
+    /// Zero where the format has no useful line.
+    pub line: u32,
+}
 
 /// A line, and what is wrong on it.
 type Fault = (usize, String);

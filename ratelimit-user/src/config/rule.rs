@@ -11,10 +11,9 @@ use ratelimit_common::{
 use serde::Deserialize;
 
 use super::{
-    Addresses, Algorithm, BanTerms, Quota,
-    file::Document,
-    list::ListReader,
-    quota::BanKeys,
+    document::Document,
+    list::{Addresses, ListReader},
+    quota::{Algorithm, BanKeys, BanTerms, Quota},
     values::{Many, Parsed, spelt_as_flag, value},
 };
 use crate::units::{Amount, Ports, Rate, Span, excerpt};
@@ -180,8 +179,8 @@ pub struct RuleKeys {
     dry_run: bool,
 }
 
-/// A rule's keys, with their place in the file unless flags made the rule.
-pub type Placed = (Option<String>, RuleKeys);
+/// A rule's keys, with their offset in the file unless flags made the rule.
+pub type Placed = (Option<usize>, RuleKeys);
 
 /// Names go into logs, labels and Redis keys.
 pub fn check_name(name: &str) -> Result<(), String> {
@@ -201,7 +200,8 @@ pub fn check_all(
     lists: &mut ListReader,
 ) -> Result<Vec<Rule>, String> {
     let mut checked: Vec<Rule> = Vec::new();
-    for (place, keys) in rules {
+    for (offset, keys) in rules {
+        let place = offset.map(|offset| document.place(offset));
         let context = place.map_or(String::new(), |place| format!("{place}: rule {}: ", excerpt(&keys.name)));
         if checked.iter().any(|rule| rule.name == keys.name) {
             return Err(format!("{context}an earlier rule has the same name"));

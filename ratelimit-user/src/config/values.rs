@@ -103,10 +103,10 @@ macro_rules! spelt_as_flag {
         }
     )*};
 }
-pub(super) use spelt_as_flag;
+pub(crate) use spelt_as_flag;
 spelt_as_flag!(Mode, LogLevel);
 
-pub(super) fn choose<T: ValueEnum + fmt::Display>(text: &str) -> Result<T, String> {
+pub fn choose<T: ValueEnum + fmt::Display>(text: &str) -> Result<T, String> {
     T::from_str(&text.trim().replace(['_', ' '], "-"), true)
         .map_err(|_| format!("{} is not one of {}", excerpt(text), join(T::value_variants())))
 }

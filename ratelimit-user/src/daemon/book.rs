@@ -15,8 +15,8 @@ use super::store::{Clocks, Record, Store};
 use crate::{
     cluster::{Change, Subject},
     kernel::{self, Bans, Limiter, Overrides},
+    observe::{self, Listing},
     policy::Policy,
-    snapshot::{self, Listing},
     units::{Period, Prefix},
 };
 
@@ -349,9 +349,9 @@ impl Book {
         source.and_wider().any(|wider| self.manual.allowed.get(&wider).is_some_and(|&until| kernel::now() < until))
     }
 
-    pub fn counts(&self) -> snapshot::Bans {
+    pub fn counts(&self) -> observe::Bans {
         let now = kernel::now();
-        snapshot::Bans {
+        observe::Bans {
             manual: self
                 .manual
                 .bans

@@ -6,12 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::{Value, to_value};
 use tracing::{error, info, warn};
 
-use super::{Core, Daemon, book::Kind, check_purpose, hazards};
+use super::{Core, Daemon, Settings, book::Kind, lockout};
 use crate::{
-    config::{Config, Invalid},
+    config::Invalid,
     control::{Report, Request},
-    policy::{Policy, describe, gate},
-    units::{Amount, Period, Prefix, join},
+    units::{Amount, Period, Prefix},
 };
 
 impl Daemon {
@@ -59,17 +58,11 @@ impl Daemon {
     }
 
     fn try_reload(&self) -> Result<Report> {
-        let config = Config::load(&self.origin)?;
-        check_purpose(&config)?;
-        let keys = self.core().policy.config.needs_restart(&config);
-        if !keys.is_empty() {
-            return Err(Invalid(format!("changing {} needs a restart", join(keys))).into());
-        }
-        let mut policy = Policy::compile(config)?;
-
+        let mut settings = Settings::load(&self.origin)?;
+        settings.check_purpose()?;
         let mut core = self.core();
-        policy.inherit(&core.policy);
-        core.enforce(policy, true)?;
+        settings.follow(&core.settings)?;
+        core.enforce(settings, true)?;
         let mut report = core.describe();
         report.lines.insert(0, "reloaded".into());
         Ok(report)
@@ -94,13 +87,9 @@ impl Core {
 
     fn set(&mut self, rule: Option<&str>, rate: Option<&str>, burst: Option<Amount>) -> Result<Report> {
         let rate = rate.map(str::parse).transpose().map_err(Invalid)?;
-        self.enforce(self.policy.retuned(rule, rate, burst)?, false)?;
-        let changed = self.policy.rule_to_set(rule).map(|index| &self.policy.rules[index]);
-        let in_gate = self.policy.gate_rule_to_set(rule).map(|index| gate::rule(&self.policy.gate_rules[index]));
-        Ok(Report {
-            lines: changed.map(|rule| describe::rule(rule, self.largest_packet())).or(in_gate).into_iter().collect(),
-            warnings: Vec::new(),
-        })
+        let (settings, line) = self.settings.retuned(rule, rate, burst, self.largest_packet())?;
+        self.enforce(settings, false)?;
+        Ok(line.into())
     }
 
     fn add(&mut self, kind: Kind, source: Prefix, length: Option<Period>) -> Result<Report> {
@@ -112,7 +101,7 @@ impl Core {
         }
         let mut report =
             Report { lines: vec![format!("banned {source} {length}")], warnings: self.tell_fleet_durably() };
-        let config = &self.policy.config;
+        let config = &self.settings.policy.config;
         let is_allowed = |source: Prefix| config.allow.covers(source) || self.book.is_allowed(source);
         if is_allowed(source) {
             report.warnings.push(format!("{source} is allowed, and that beats the ban"));
@@ -120,7 +109,7 @@ impl Core {
         if config.process.dry_run {
             report.warnings.push("this is a dry run, so the ban drops nothing and is not stored".into());
         }
-        let covered = hazards::vital_addresses(&self.ssh_ports)
+        let covered = lockout::vital_addresses(&self.ssh_ports)
             .into_iter()
             .filter(|&(ip, _)| source.covers(ip) && !is_allowed(ip.into()));
         report.warnings.extend(covered.map(|(ip, role)| format!("the ban covers {ip}, {role}")));
@@ -128,7 +117,7 @@ impl Core {
     }
 
     fn lift(&mut self, kind: Kind, source: Prefix) -> Result<Report> {
-        let config = &self.policy.config;
+        let config = &self.settings.policy.config;
         let (noun, list, in_list) = match kind {
             Kind::Ban => ("ban", "deny", config.deny.overlaps(source)),
             Kind::Allow => ("allow entry", "allow", config.allow.overlaps(source)),

@@ -14,8 +14,8 @@ use crate::{
     config::{Limits, Match},
     control::Report,
     kernel::{self, Limiter},
+    observe::{Listing, Offender},
     policy::{Meter, describe},
-    snapshot::{Listing, Offender},
     units::{Period, Prefix},
 };
 
@@ -26,7 +26,7 @@ fn time_left(entry: &Listing) -> String {
 
 impl Core {
     pub(super) fn explain(&self, ip: IpAddr) -> Result<Report> {
-        let config = &self.policy.config;
+        let config = &self.settings.policy.config;
         let source = Prefix::from(ip);
         let ban = self.book.covering(Kind::Ban, source);
         let (refused, rules_follow) = match self.limiter {
@@ -68,8 +68,10 @@ impl Core {
 
     fn explain_rules(&self, ip: IpAddr, lines: &mut Vec<String>) -> Result<()> {
         let Some(limiter) = &self.limiter else { return Ok(()) };
-        lines.extend(self.policy.config.spare_established.then(|| "  packets of established connections pass".into()));
-        for (rule, record) in self.policy.rules.iter().zip(&limiter.ledger().records) {
+        lines.extend(
+            self.settings.policy.config.spare_established.then(|| "  packets of established connections pass".into()),
+        );
+        for (rule, record) in self.settings.policy.rules.iter().zip(&limiter.ledger().records) {
             if rule.matches.from.as_ref().is_some_and(|from| !from.covers(Prefix::from(ip))) {
                 continue;
             }

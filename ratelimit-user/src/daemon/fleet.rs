@@ -14,10 +14,9 @@ use ratelimit_common::layout;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Core, Daemon, store, upkeep::Complaint};
+use super::{Core, Daemon, Settings, store, upkeep::Complaint};
 use crate::{
     cluster::{Budget, Change, Cluster, Journal, Node, Spender},
-    config::Process,
     control::Paths,
     kernel,
 };
@@ -56,8 +55,8 @@ fn load(path: &Path, prefix: &str) -> Result<Journal> {
 }
 
 impl Fleet {
-    pub fn open(process: &Process, paths: &Paths) -> Option<Self> {
-        let settings = process.cluster.clone()?;
+    pub fn open(settings: &Settings, paths: &Paths) -> Option<Self> {
+        let (process, settings) = (&settings.config().process, settings.cluster.clone()?);
         let path = (!process.dry_run).then(|| paths.store().with_extension("fleet.json"));
         let journal = path.as_ref().and_then(|path| {
             let complain =
@@ -95,7 +94,7 @@ impl Core {
     pub(super) fn tell_fleet_durably(&mut self) -> Vec<String> {
         self.tell_fleet();
         let Some(fleet) = &mut self.fleet else { return Vec::new() };
-        let reach = match (self.policy.config.process.dry_run, fleet.cluster.status().connected) {
+        let reach = match (self.settings.policy.config.process.dry_run, fleet.cluster.status().connected) {
             (true, _) => Some("this is a dry run, so the other nodes are not told"),
             (false, false) => Some("Redis is unavailable, so the other nodes will hear of this when it is back"),
             (false, true) => None,
@@ -105,13 +104,13 @@ impl Core {
 
     fn shared_rules(&self) -> impl Iterator<Item = (Budget, &layout::Rule)> {
         let records = self.limiter.iter().flat_map(|limiter| &limiter.ledger().records);
-        self.policy.rules.iter().zip(records).filter_map(|(rule, record)| {
+        self.settings.policy.rules.iter().zip(records).filter_map(|(rule, record)| {
             let budget = Budget {
                 rate: rule.limits().filter(|limits| limits.shared)?.quota.rate,
                 rule: rule.name.clone(),
                 capacity: record.limit.capacity,
                 report_after: record.report_after,
-                dry_run: rule.dry_run || self.policy.config.process.dry_run,
+                dry_run: rule.dry_run || self.settings.policy.config.process.dry_run,
             };
             Some((budget, record))
         })

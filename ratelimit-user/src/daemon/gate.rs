@@ -6,39 +6,17 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tracing::info;
 
-use super::Core;
+use super::{Core, Settings};
 use crate::{
-    config::{Config, Invalid},
-    control::Paths,
-    gate::{self, Gate, Standing},
+    gate::{self, AddressBans, Gate},
     kernel,
-    snapshot::Listing,
+    observe::Listing,
     units::Prefix,
 };
 
-pub fn is_alone(config: &Config) -> bool {
-    config.gate.is_some() && config.interfaces.is_empty()
-}
-
-pub fn check_purpose(config: &Config) -> Result<(), Invalid> {
-    match config.rules.first() {
-        None => Ok(()),
-        Some(rule) => Err(Invalid(format!(
-            "rule {:?} limits packets, but there is no interface: give one, or make it a [[gate.rule]]",
-            rule.name
-        ))),
-    }
-}
-
-/// A gate alone needs no root, and without root it keeps to its user's folders.
-pub fn paths(config: &Config) -> Paths {
-    let instance = &config.process.instance;
-    Paths::user(instance).filter(|_| is_alone(config)).unwrap_or_else(|| Paths::system(instance))
-}
-
 /// Connections wait in the listener's queue until `serve`.
-pub fn open(config: &Config) -> Result<Option<(Arc<Gate>, TcpListener)>> {
-    let Some(address) = config.process.gate else { return Ok(None) };
+pub fn open(settings: &Settings) -> Result<Option<(Arc<Gate>, TcpListener)>> {
+    let Some(address) = settings.gate.as_ref().map(|gate| gate.listen) else { return Ok(None) };
     let listener = gate::listen(address)
         .with_context(|| format!("the gate cannot listen on {address} (choose another `listen` in [gate])"))?;
     Ok(Some((Arc::new(Gate::new(listener.local_addr()?, kernel::now)), listener)))
@@ -52,7 +30,7 @@ impl Core {
             self.book.impose_for_gate(source, ban, &rule);
         }
         if gate.standing_revision() != Some(self.book.revision) {
-            let mut standing = Standing::as_of(self.book.revision);
+            let mut standing = AddressBans::as_of(self.book.revision);
             self.book.copy_to(&mut standing);
             gate.set_standing(standing);
         }
@@ -60,7 +38,7 @@ impl Core {
 
     /// The book's, then the bans of addresses that only the gate holds.
     pub(super) fn all_bans(&self) -> Vec<Listing> {
-        self.book.bans().chain(self.gate.iter().flat_map(|gate| gate.address_bans())).collect()
+        self.book.bans().chain(self.gate.iter().flat_map(|gate| gate.rule_bans())).collect()
     }
 
     pub(super) fn lift_in_gate(&self, source: Prefix) -> Vec<Prefix> {

@@ -5,8 +5,10 @@ mod commands;
 mod explain;
 mod fleet;
 mod gate;
-pub mod hazards;
+mod lockout;
 mod offenders;
+mod settings;
+mod snapshot;
 mod status;
 mod store;
 mod upkeep;
@@ -27,14 +29,17 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::{book::Book, fleet::Fleet, offenders::Offenders, store::Store};
+pub use self::{
+    settings::Settings,
+    snapshot::{Rule, Snapshot, Top},
+};
 use crate::{
-    config::{Config, Instance, Invalid, LogLevel, Metrics, Origin},
+    config::{Instance, LogLevel, Metrics, Origin},
     control::{Listener, Paths},
     gate::Gate,
     kernel::{self, Limiter, Setup},
-    metrics,
-    policy::{self, Policy, describe},
-    snapshot::Reloads,
+    observe::{self, Reloads},
+    policy::describe,
 };
 
 /// Commands and the gate need few, whatever the host has.
@@ -53,7 +58,7 @@ struct Daemon {
 
 /// Everything that changes.
 struct Core {
-    policy: Policy,
+    settings: Settings,
     /// None with no interfaces, and once the daemon has let go of them.
     limiter: Option<Limiter>,
     gate: Option<Arc<Gate>>,
@@ -70,8 +75,8 @@ impl Daemon {
         self.core.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn start(origin: Origin, policy: Policy, paths: &Paths, gate: Option<Arc<Gate>>) -> Result<Self> {
-        let process = &policy.config.process;
+    fn start(origin: Origin, settings: Settings, paths: &Paths, gate: Option<Arc<Gate>>) -> Result<Self> {
+        let process = &settings.config().process;
         let started = kernel::now();
         let deadline = process.run_for.map(|length| started + length.nanos());
         let setup = Setup {
@@ -83,24 +88,24 @@ impl Daemon {
         // Its bans would part from this daemon's, and detaching it unasked could be the start of an outage.
         let is_left = || kernel::attached_links(&process.instance).is_ok_and(|links| !links.is_empty());
         anyhow::ensure!(
-            !policy.config.interfaces.is_empty() || !is_left(),
+            !settings.config().interfaces.is_empty() || !is_left(),
             "this instance's limiter is still attached, and no interface is named: name them, or run {} first",
             process.instance.command("detach")
         );
-        let limiter = (!policy.config.interfaces.is_empty()).then(|| Limiter::open(setup)).transpose()?;
+        let limiter = (!settings.config().interfaces.is_empty()).then(|| Limiter::open(setup)).transpose()?;
         // Before the program is attached, so that no banned packet gets in first.
         let book = Book::open(Store::new(paths.store()), limiter.as_ref(), process.dry_run)?;
 
-        let fleet = Fleet::open(process, paths);
+        let fleet = Fleet::open(&settings, paths);
         let (offenders, reloads) = Default::default();
         let mut core =
-            Core { policy: policy.clone(), limiter, gate, fleet, ssh_ports: Vec::new(), book, offenders, reloads };
-        core.enforce(policy, true)?;
+            Core { settings: settings.clone(), limiter, gate, fleet, ssh_ports: Vec::new(), book, offenders, reloads };
+        core.enforce(settings, true)?;
         core.sync_gate();
         let report = core.describe();
         report.lines.iter().for_each(|line| info!("{line}"));
         report.warnings.iter().for_each(|line| warn!("{line}"));
-        describe::slow_download_hint(&core.policy).inspect(|hint| info!("{hint}"));
+        describe::slow_download_hint(&core.settings.policy).inspect(|hint| info!("{hint}"));
         Ok(Self { origin, started, deadline, core: core.into(), reloading: Mutex::default(), stop: Notify::new() })
     }
 
@@ -129,11 +134,11 @@ impl Core {
         if let Err(error) = self.book.save_automatic(&limiter) {
             warn!("{error:#}");
         }
-        let (packets, bytes) = status::totals(&status::counters(&limiter, &self.policy)?);
+        let (packets, bytes) = status::totals(&status::counters(&limiter, &self.settings.policy)?);
         let dry_run =
             if packets.would_drop == 0 { String::new() } else { format!(", would drop {}", packets.would_drop) };
         let state = if stays {
-            format!("still enforcing, until {}", self.policy.config.process.instance.command("detach"))
+            format!("still enforcing, until {}", self.settings.policy.config.process.instance.command("detach"))
         } else {
             "detached".into()
         };
@@ -145,17 +150,17 @@ impl Core {
     }
 
     /// Replaces the policy, or fails and changes nothing. `look_around` searches for the SSH ports anew.
-    fn enforce(&mut self, policy: Policy, look_around: bool) -> Result<()> {
+    fn enforce(&mut self, settings: Settings, look_around: bool) -> Result<()> {
         if let Some(limiter) = &mut self.limiter {
             let search = || if look_around { kernel::ssh::ports() } else { self.ssh_ports.clone() };
-            let ssh_ports = policy.config.ssh_ports.clone().unwrap_or_else(search);
-            let enforced = limiter.enforce(&policy, &ssh_ports);
+            let ssh_ports = settings.config().ssh_ports.clone().unwrap_or_else(search);
+            let enforced = limiter.enforce(&settings.policy, &ssh_ports);
             kernel::release_free_memory();
             enforced?;
             self.ssh_ports = ssh_ports;
         }
-        self.gate.iter().for_each(|gate| gate.configure(&policy));
-        self.policy = policy;
+        self.gate.iter().zip(&settings.gate).for_each(|(gate, section)| gate.configure(section, settings.config()));
+        self.settings = settings;
         Ok(())
     }
 
@@ -164,32 +169,7 @@ impl Core {
     }
 
     fn describe(&self) -> crate::control::Report {
-        let packets = describe::policy(&self.policy, Some(&self.ssh_ports), self.largest_packet());
-        let mut lines = policy::gate::extend(&self.policy, packets);
-        lines.extend(policy::fleet::describe(&self.policy));
-        crate::control::Report {
-            lines,
-            warnings: [
-                describe::warnings(&self.policy, self.largest_packet()),
-                policy::gate::warnings(&self.policy),
-                policy::fleet::warnings(&self.policy),
-                hazards::of(&self.policy.config, &self.ssh_ports),
-            ]
-            .concat(),
-        }
-    }
-}
-
-/// Refuses to run, or reload to, a config that does nothing: its user believes that they are protected.
-fn check_purpose(config: &Config) -> Result<(), Invalid> {
-    if gate::is_alone(config) {
-        gate::check_purpose(config)
-    } else if config.interfaces.is_empty() {
-        Err(Invalid("there is no interface to protect: give one, as in `--iface eth0 --rate 100/m`".into()))
-    } else if config.rules.is_empty() && config.deny.entries() == 0 && config.path.is_none() {
-        Err(Invalid("there is nothing to limit: give --rate, as in `--rate 100/m`, or --deny or --config".into()))
-    } else {
-        Ok(())
+        self.settings.report(&self.ssh_ports, self.largest_packet())
     }
 }
 
@@ -199,34 +179,33 @@ pub fn store_orphaned_bans(instance: &Instance) -> Result<()> {
     Book::open(Store::new(Paths::system(instance).store()), Some(&limiter), false)?.save_automatic(&limiter)
 }
 
-pub fn run(origin: Origin, config: Config) -> Result<()> {
-    check_purpose(&config)?;
-    let policy = Policy::compile(config)?;
-    if !gate::is_alone(&policy.config) {
+pub fn run(origin: Origin, settings: Settings) -> Result<()> {
+    settings.check_purpose()?;
+    if !settings.is_gate_alone() {
         kernel::check_host()?;
     }
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let result = runtime.block_on(serve(origin, policy));
+    let result = runtime.block_on(serve(origin, settings));
     // Long enough to answer the `detach` that stopped us, without waiting for a reload that hangs on a file.
     runtime.shutdown_timeout(Duration::from_millis(200));
     result
 }
 
-async fn serve(origin: Origin, policy: Policy) -> Result<()> {
+async fn serve(origin: Origin, settings: Settings) -> Result<()> {
     // First, so that a signal during start-up is handled once there is something to clean up.
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let process = policy.config.process.clone();
-    let paths = gate::paths(&policy.config);
+    let process = settings.config().process.clone();
+    let paths = settings.paths();
     let lock = paths.lock()?;
     let scrapes = listen_for_scrapes(process.metrics).await?;
-    let gate = gate::open(&policy.config)?;
+    let gate = gate::open(&settings)?;
     // Commands wait in the socket's queue until the limiter is enforcing.
     let commands = Listener::bind(&paths, &lock)?;
-    let daemon = Arc::new(Daemon::start(origin, policy, &paths, gate.as_ref().map(|(gate, _)| gate.clone()))?);
+    let daemon = Arc::new(Daemon::start(origin, settings, &paths, gate.as_ref().map(|(gate, _)| gate.clone()))?);
     // Before anything says that the daemon is up, so that the log sums up every drop from then on.
     upkeep::spawn(daemon.clone());
     let cluster = daemon.join_fleet();
@@ -239,7 +218,7 @@ async fn serve(origin: Origin, policy: Policy) -> Result<()> {
     if let Some(listener) = scrapes {
         info!("metrics are at http://{}/metrics", listener.local_addr()?);
         let daemon = daemon.clone();
-        tokio::spawn(metrics::serve(listener, move || daemon.snapshot()));
+        tokio::spawn(observe::serve(listener, move || daemon.snapshot()));
     }
     tokio::spawn(commands.serve({
         let daemon = daemon.clone();
@@ -275,9 +254,9 @@ async fn listen_for_scrapes(metrics: Metrics) -> Result<Option<TcpListener>> {
             .await
             .map(Some)
             .with_context(|| format!("cannot serve metrics on {address} ({advice})")),
-        Metrics::Default => Ok(TcpListener::bind(metrics::DEFAULT_ADDRESS)
+        Metrics::Default => Ok(TcpListener::bind(observe::DEFAULT_ADDRESS)
             .await
-            .inspect_err(|error| warn!("no metrics: cannot listen on {}: {error}; {advice}", metrics::DEFAULT_ADDRESS))
+            .inspect_err(|error| warn!("no metrics: cannot listen on {}: {error}; {advice}", observe::DEFAULT_ADDRESS))
             .ok()),
     }
 }

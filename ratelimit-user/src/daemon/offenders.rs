@@ -7,7 +7,7 @@ use ratelimit_common::Reason;
 
 use crate::{
     kernel::{self, Limiter},
-    snapshot::Offender,
+    observe::Offender,
     units::Prefix,
 };
 
@@ -55,7 +55,7 @@ impl Offenders {
                 source,
                 dropped: parts.iter().map(|part| part.2).sum(),
                 dropped_per_second: parts.iter().map(|part| part.1).sum::<u64>() as f64 / seconds,
-                reason: reason.name().into(),
+                reason: reason.into(),
                 rule: limiter.ledger().slots.get(slot as usize).cloned().unwrap_or_default(),
             }
         };

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use ratelimit_common::{Reason, Verdict, layout::NO_RULE_SLOT, tally::Count};
 
-use super::Daemon;
+use super::{Daemon, Snapshot, Top, snapshot};
 use crate::{
     config::{Effect, Rule},
     kernel::{self, Limiter},
+    observe::{Counter, Defence, Lists, Sources, Totals},
     policy::{Policy, describe},
-    snapshot::{self, Counter, Defence, Lists, Snapshot, Sources, Top, Totals},
 };
 
 /// Of bans and allow entries, in answers that are asked for often.
@@ -18,9 +18,13 @@ impl Daemon {
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
         let mut core = self.core();
         let core = core.refreshed()?;
-        let (config, now) = (&core.policy.config, kernel::now());
-        let counters =
-            core.limiter.as_ref().map(|limiter| counters(limiter, &core.policy)).transpose()?.unwrap_or_default();
+        let (config, now) = (&core.settings.policy.config, kernel::now());
+        let counters = core
+            .limiter
+            .as_ref()
+            .map(|limiter| counters(limiter, &core.settings.policy))
+            .transpose()?
+            .unwrap_or_default();
         let (packets, bytes) = totals(&counters);
         let mut snapshot = Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -30,7 +34,7 @@ impl Daemon {
             dry_run: config.process.dry_run,
             packets,
             bytes,
-            rules: core.policy.rules.iter().map(|each| rule(each, core.largest_packet(), &counters)).collect(),
+            rules: core.settings.policy.rules.iter().map(|each| rule(each, core.largest_packet(), &counters)).collect(),
             counters,
             bans: core.book.counts(),
             lists: Lists {
@@ -39,18 +43,19 @@ impl Daemon {
                 allowed: core.book.allowed().take(MAX_LISTED).collect(),
             },
             reloads: core.reloads.clone(),
-            cluster: core.fleet.as_ref().map(|fleet| fleet.cluster.status()),
+            parts: snapshot::Parts { gate: None, cluster: core.fleet.as_ref().map(|fleet| fleet.cluster.status()) },
             ..Snapshot::default()
         };
         if let Some((gate, rules)) = core.gate.as_ref().map(|gate| gate.snapshot()) {
-            snapshot.gate = Some(gate);
+            snapshot.parts.gate = Some(gate);
             snapshot.rules.extend(rules);
         }
         if let Some(limiter) = &core.limiter {
             let (state, capacity) = (limiter.state(), config.process.max_sources.into());
             snapshot.pinned = limiter.is_pinned();
             snapshot.interfaces = limiter.interfaces();
-            snapshot.sources = Sources { tracked: limiter.tracked(core.policy.sizes()).min(capacity), capacity };
+            snapshot.sources =
+                Sources { tracked: limiter.tracked(core.settings.policy.sizes()).min(capacity), capacity };
             snapshot.defence = Defence { active: state.is_defending(now), new_sources: config.new_sources };
             (snapshot.bans.started, snapshot.bans.missed) =
                 (state.bans_started.word.get(), state.bans_missed.word.get());
@@ -95,8 +100,8 @@ pub fn counters(limiter: &Limiter, policy: &Policy) -> Result<Vec<Counter>> {
     let counter = |(iface, verdict, Count { packets, bytes }): (&str, Verdict, Count)| Counter {
         iface: iface.into(),
         rule: ledger.slots.get(verdict.slot as usize).cloned().unwrap_or_default(),
-        verdict: verdict.name().into(),
-        reason: verdict.reason.name().into(),
+        verdict: verdict.into(),
+        reason: verdict.reason.into(),
         packets,
         bytes,
     };
@@ -107,8 +112,8 @@ pub fn counters(limiter: &Limiter, policy: &Policy) -> Result<Vec<Counter>> {
 pub fn totals<'a>(counters: impl IntoIterator<Item = &'a Counter>) -> (Totals, Totals) {
     let (mut packets, mut bytes) = (Totals::default(), Totals::default());
     for counter in counters {
-        packets.add(&counter.verdict, counter.packets);
-        bytes.add(&counter.verdict, counter.bytes);
+        packets.add(counter.verdict, counter.packets);
+        bytes.add(counter.verdict, counter.bytes);
     }
     (packets, bytes)
 }

@@ -9,8 +9,8 @@ use std::{
 use anyhow::Result;
 use tracing::{info, warn};
 
-use super::{Core, Daemon, Fleet};
-use crate::{kernel, snapshot::Snapshot, units::join};
+use super::{Core, Daemon, Fleet, Snapshot};
+use crate::{kernel, observe::Reason, units::join};
 
 const TICK: Duration = Duration::from_millis(200);
 const SECOND: Duration = Duration::from_secs(1);
@@ -70,15 +70,15 @@ impl Core {
 
     fn follow_interfaces(&mut self) -> Result<()> {
         if self.limiter.as_ref().map(kernel::Limiter::is_outdated).transpose()? == Some(true) {
-            self.enforce(self.policy.clone(), false)?;
+            self.enforce(self.settings.clone(), false)?;
         }
         Ok(())
     }
 
     fn each_second(&mut self) -> Result<()> {
-        self.book.tidy(&self.policy)?;
+        self.book.tidy(&self.settings.policy)?;
         if let Some(limiter) = &mut self.limiter {
-            limiter.restore_pins(self.policy.config.process.dry_run);
+            limiter.restore_pins(self.settings.policy.config.process.dry_run);
             self.offenders.take_reading(limiter)?;
         }
         self.store_bans()
@@ -128,7 +128,7 @@ impl Summary {
                 core.limiter.as_ref().and_then(|limiter| core.offenders.worst(limiter).ok()?.into_iter().next());
             // One packet of a forged flood stands for thousands in the sample, and is nobody worth naming.
             let worst = worst
-                .filter(|worst| worst.reason != "new_source")
+                .filter(|worst| worst.reason != Reason::NewSource)
                 .map(|worst| format!("; worst source {}", worst.source));
             info!("{}{}", self.line(&now), worst.unwrap_or_default());
             self.logged = Some(Instant::now());
@@ -138,10 +138,10 @@ impl Summary {
 
     fn line(&self, now: &Snapshot) -> String {
         let (before, after) = (self.base.packets, now.packets);
-        let mut reasons = BTreeMap::<&str, i128>::new();
+        let mut reasons = BTreeMap::<String, i128>::new();
         for (snapshot, sign) in [(now, 1), (&self.base, -1)] {
-            for counter in snapshot.counters.iter().filter(|counter| counter.verdict != "pass") {
-                *reasons.entry(&counter.reason).or_default() += sign * i128::from(counter.packets);
+            for counter in snapshot.counters.iter().filter(|counter| counter.verdict.refuses()) {
+                *reasons.entry(counter.reason.to_string()).or_default() += sign * i128::from(counter.packets);
             }
         }
         let refusals =

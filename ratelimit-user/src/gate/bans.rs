@@ -1,4 +1,4 @@
-//! How the gate's bans start, are listed and lifted, and travel to the book and the fleet.
+//! How the gate's bans start, are listed and lifted, and travel to the book and the cluster.
 //!
 //! A ban of an address as a whole belongs to the daemon's book. Any other belongs to the rule that started it.
 
@@ -6,54 +6,49 @@ use std::sync::Arc;
 
 use ratelimit_common::ban::{Ban, BanPolicy, MAX_BANS};
 
-use super::{Gate, Standing, State, claims::Claim};
+use super::{
+    address_bans::AddressBans,
+    budgets::RuleBan,
+    descriptors::Descriptor,
+    state::{Gate, NewBan, State},
+};
 use crate::{
-    config::Digest,
-    policy::requests::{KeyBan, KeyNews},
-    snapshot::Listing,
+    observe::Listing,
+    policy::requests::{Digest, KeyBan, KeyNews},
     units::Prefix,
 };
 
-/// With the name of the rule that started it.
-pub type NewBan = (Prefix, Ban, Arc<str>);
-
-/// A ban under one rule.
-#[derive(Clone, Copy)]
-pub struct RuleBan {
-    pub ban: Ban,
-    pub address: Option<Prefix>,
-}
-
 impl RuleBan {
-    fn for_fleet(&self, rule: &Arc<str>, key: Digest, now: u64) -> KeyBan {
+    fn for_cluster(&self, rule: &Arc<str>, key: Digest, now: u64) -> KeyBan {
         let Self { ban, address } = *self;
         KeyBan { rule: rule.clone(), key, address, left_ns: ban.until - now, length_ns: ban.length_ns }
     }
 }
 
 impl State {
-    /// Starts a ban. Returns its length, and what the fleet must hear of it.
-    pub(super) fn ban(&mut self, claim: &Claim, policy: BanPolicy, now: u64) -> (u64, Option<KeyNews>) {
-        let rule = &claim.rule;
+    /// Starts a ban. Returns its length, and what the cluster must hear of it.
+    pub(super) fn ban(&mut self, descriptor: &Descriptor, policy: BanPolicy, now: u64) -> (u64, Option<KeyNews>) {
+        let rule = &descriptor.rule;
         let Some(budgets) = self.rules.get_mut(&rule.name) else { return (0, None) };
         budgets.bans_started += 1;
-        let address = claim.address.map(|address| address.source);
+        let address = descriptor.address.map(|address| address.source);
         // XDP would drop a trusted proxy along with its neighbour.
-        let spares_proxies = claim.address.is_some_and(|address| !address.has_proxy);
+        let spares_proxies = descriptor.address.is_some_and(|address| !address.has_proxy);
         if let Some(source) = address
             && rule.bans_in_xdp
             && spares_proxies
             && !rule.dry_run
             && self.new_bans.len() < MAX_BANS
         {
-            let ban = policy.next(self.standing.history.get(&source).copied(), now, 0);
-            self.standing.ban_automatically(source, ban);
+            let ban = policy.next(self.address_bans.history.get(&source).copied(), now, 0);
+            self.address_bans.ban_automatically(source, ban);
             self.new_bans.push((source, ban, rule.name.clone()));
             return (ban.length_ns, None);
         }
-        let ban = RuleBan { ban: policy.next(budgets.bans.peek(&claim.key).map(|last| last.ban), now, 0), address };
-        budgets.keep_ban(claim.key, ban);
-        let news = budgets.shares_bans().then(|| KeyNews::Banned(ban.for_fleet(&rule.name, claim.key, now)));
+        let ban =
+            RuleBan { ban: policy.next(budgets.bans.peek(&descriptor.key).map(|last| last.ban), now, 0), address };
+        budgets.keep_ban(descriptor.key, ban);
+        let news = budgets.shares_bans().then(|| KeyNews::Banned(ban.for_cluster(&rule.name, descriptor.key, now)));
         (ban.ban.length_ns, news)
     }
 }
@@ -65,24 +60,24 @@ impl Gate {
     }
 
     pub fn standing_revision(&self) -> Option<u64> {
-        self.state().0.standing.revision
+        self.state().0.address_bans.revision
     }
 
-    pub fn set_standing(&self, mut standing: Standing) {
+    pub fn set_standing(&self, mut address_bans: AddressBans) {
         let (mut state, _) = self.state();
-        state.new_bans.iter().for_each(|&(source, ban, _)| standing.ban_automatically(source, ban));
-        std::mem::swap(&mut state.standing, &mut standing);
+        state.new_bans.iter().for_each(|&(source, ban, _)| address_bans.ban_automatically(source, ban));
+        std::mem::swap(&mut state.address_bans, &mut address_bans);
     }
 
-    /// The running bans that the fleet should know of.
+    /// The running bans that the cluster should know of.
     pub fn key_bans(&self) -> Vec<KeyBan> {
         let (state, now) = self.state();
         let shared = state.rules.iter().filter(|(_, budgets)| budgets.shares_bans());
-        shared.flat_map(|(rule, all)| all.running_bans(now).map(|(key, ban)| ban.for_fleet(rule, key, now))).collect()
+        shared.flat_map(|(rule, all)| all.running_bans(now).map(|(key, ban)| ban.for_cluster(rule, key, now))).collect()
     }
 
     /// The running bans of addresses that hold under one rule.
-    pub fn address_bans(&self) -> Vec<Listing> {
+    pub fn rule_bans(&self) -> Vec<Listing> {
         let (state, now) = self.state();
         let mut listed = Vec::new();
         for (name, budgets) in &state.rules {
@@ -98,7 +93,7 @@ impl Gate {
         listed
     }
 
-    /// Lifts those of `address_bans` that overlap `source`, and returns them.
+    /// Lifts those of `rule_bans` that overlap `source`, and returns them.
     pub fn lift_addresses(&self, source: Prefix) -> Vec<Prefix> {
         let mut within = Vec::new();
         let (state, now) = self.state();
@@ -123,8 +118,8 @@ impl Gate {
     }
 
     pub(super) fn announce(&self, news: impl IntoIterator<Item = KeyNews>) {
-        if let Some(fleet) = self.fleet.get() {
-            news.into_iter().for_each(|news| fleet.announce(news));
+        if let Some(cluster) = self.cluster.get() {
+            news.into_iter().for_each(|news| cluster.announce(news));
         }
     }
 

@@ -4,20 +4,21 @@ use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use lru::LruCache;
 use ratelimit_common::{
-    ban::{BanPolicy, MAX_BANS},
+    ban::{Ban, BanPolicy, MAX_BANS},
     limit::{Limit, Request},
 };
 
 use super::{
-    bans::RuleBan,
-    claims::Claim,
+    account::Account,
+    config::GateRule,
+    descriptors::Descriptor,
+    status::{Requests, Rule, RuleStatus},
     table::{Table, Weighed},
 };
 use crate::{
-    config::{Digest, GateRule, Quota},
-    policy::{Account, gate, requests::Answer},
-    snapshot::{self, Requests},
-    units::Period,
+    config::Quota,
+    policy::requests::{Answer, Digest},
+    units::{Period, Prefix},
 };
 
 /// The limit of a rule or of one of its tiers.
@@ -35,14 +36,14 @@ struct Entry {
     strikes: u64,
     /// At most one for each cost.
     refusals: Vec<Refusal>,
-    /// Until then, a refusal made here is no reason to ask the fleet about a request's other budgets.
+    /// Until then, a refusal made here is no reason to ask the cluster about a request's other budgets.
     peeked_until: u64,
 }
 
 /// A key that tries more costs than this is told to wait until its budget is whole.
 const MAX_REFUSALS: usize = 4;
 
-/// One of the fleet's refusals. Other nodes can only make the wait longer, so it stands until its time is up.
+/// One of the cluster's refusals. Other nodes can only make the wait longer, so it stands until its time is up.
 struct Refusal {
     quota: Quota,
     cost: u64,
@@ -51,10 +52,10 @@ struct Refusal {
 }
 
 impl Refusal {
-    fn as_of(&self, claim: &Claim, now: u64) -> Option<Answer> {
+    fn as_of(&self, descriptor: &Descriptor, now: u64) -> Option<Answer> {
         let [wait_ns, reset_ns] =
             [self.answer.wait_ns, self.answer.reset_ns].map(|time| time.saturating_sub(now - self.heard_at));
-        (self.quota == claim.quota() && wait_ns > 0).then_some(Answer { wait_ns, reset_ns, ..self.answer })
+        (self.quota == descriptor.quota() && wait_ns > 0).then_some(Answer { wait_ns, reset_ns, ..self.answer })
     }
 }
 
@@ -70,13 +71,20 @@ impl Weighed for Entry {
     }
 }
 
+/// A ban under one rule.
+#[derive(Clone, Copy)]
+pub struct RuleBan {
+    pub ban: Ban,
+    pub address: Option<Prefix>,
+}
+
 pub struct Budgets {
     pub rule: Arc<GateRule>,
     /// The rule's own, then its tiers'.
     allowances: Vec<Allowance>,
     clocks_made: u64,
     table: Table<Entry>,
-    /// Costs set aside for requests that wait for the fleet's word on their other rules.
+    /// Costs set aside for requests that wait for the cluster's word on their other rules.
     held: HashMap<Digest, u64>,
     pub bans: LruCache<Digest, RuleBan>,
     pub requests: Requests,
@@ -120,34 +128,39 @@ impl Budgets {
         self.make_room(now);
     }
 
-    /// A reload may have come between making a claim and deciding it.
-    fn allowance(&self, claim: &Claim) -> &Allowance {
-        self.allowances.get(claim.tier).unwrap_or(&self.allowances[0])
+    /// A reload may have come between making a descriptor and deciding it.
+    fn allowance(&self, descriptor: &Descriptor) -> &Allowance {
+        self.allowances.get(descriptor.tier).unwrap_or(&self.allowances[0])
     }
 
-    fn request(&self, claim: &Claim, now: u64) -> Request<'_> {
-        let limit = &self.allowance(claim).limit;
-        Request { limit, now, cost: claim.cost.min(limit.capacity) }
+    fn request(&self, descriptor: &Descriptor, now: u64) -> Request<'_> {
+        let limit = &self.allowance(descriptor).limit;
+        Request { limit, now, cost: descriptor.cost.min(limit.capacity) }
     }
 
-    fn entry(&self, claim: &Claim) -> Option<&Entry> {
-        self.table.peek(claim.key).filter(|entry| entry.clock == self.allowance(claim).clock)
+    fn entry(&self, descriptor: &Descriptor) -> Option<&Entry> {
+        self.table.peek(descriptor.key).filter(|entry| entry.clock == self.allowance(descriptor).clock)
     }
 
-    fn account(&self, claim: &Claim) -> Cow<'_, Account> {
-        let fresh = || Cow::Owned(Account::fresh(&self.allowance(claim).limit));
-        self.entry(claim).map_or_else(fresh, |entry| Cow::Borrowed(&entry.account))
+    fn account(&self, descriptor: &Descriptor) -> Cow<'_, Account> {
+        let fresh = || Cow::Owned(Account::fresh(&self.allowance(descriptor).limit));
+        self.entry(descriptor).map_or_else(fresh, |entry| Cow::Borrowed(&entry.account))
     }
 
-    fn update<R>(&mut self, claim: &Claim, now: u64, change: impl FnOnce(&mut Entry, Request) -> (R, bool)) -> R {
-        let (allowance, cost) = (*self.allowance(claim), self.request(claim, now).cost);
+    fn update<R>(
+        &mut self,
+        descriptor: &Descriptor,
+        now: u64,
+        change: impl FnOnce(&mut Entry, Request) -> (R, bool),
+    ) -> R {
+        let (allowance, cost) = (*self.allowance(descriptor), self.request(descriptor, now).cost);
         let change = |entry: &mut Entry| {
             if entry.clock != allowance.clock {
                 *entry = Entry::fresh(&allowance);
             }
             change(entry, Request { limit: &allowance.limit, now, cost })
         };
-        let result = self.table.update(claim.key, || Entry::fresh(&allowance), change);
+        let result = self.table.update(descriptor.key, || Entry::fresh(&allowance), change);
         self.make_room(now);
         result
     }
@@ -159,14 +172,14 @@ impl Budgets {
         }
     }
 
-    /// Until the claim's turn, if nothing that is held goes first.
-    pub fn wait(&self, claim: &Claim, now: u64) -> u64 {
-        self.entry(claim).map_or(0, |entry| entry.account.wait(&self.request(claim, now)))
+    /// Until the descriptor's turn, if nothing that is held goes first.
+    pub fn wait(&self, descriptor: &Descriptor, now: u64) -> u64 {
+        self.entry(descriptor).map_or(0, |entry| entry.account.wait(&self.request(descriptor, now)))
     }
 
-    pub fn wait_behind_held(&self, claim: &Claim, now: u64) -> u64 {
-        let Some(&(mut held)) = self.held.get(&claim.key) else { return self.wait(claim, now) };
-        let (mut account, request) = (self.account(claim).into_owned(), self.request(claim, now));
+    pub fn wait_behind_held(&self, descriptor: &Descriptor, now: u64) -> u64 {
+        let Some(&(mut held)) = self.held.get(&descriptor.key) else { return self.wait(descriptor, now) };
+        let (mut account, request) = (self.account(descriptor).into_owned(), self.request(descriptor, now));
         while held > 0 {
             let part = Request { cost: held.min(request.limit.capacity), ..request };
             account.spend(&part, account.wait(&part));
@@ -175,31 +188,31 @@ impl Budgets {
         account.wait(&request)
     }
 
-    pub fn hold(&mut self, claim: &Claim) {
-        *self.held.entry(claim.key).or_default() += claim.cost;
+    pub fn hold(&mut self, descriptor: &Descriptor) {
+        *self.held.entry(descriptor.key).or_default() += descriptor.cost;
     }
 
-    pub fn release(&mut self, claim: &Claim) {
-        let left = self.held.remove(&claim.key).unwrap_or(0).saturating_sub(claim.cost);
-        self.held.extend((left > 0).then_some((claim.key, left)));
+    pub fn release(&mut self, descriptor: &Descriptor) {
+        let left = self.held.remove(&descriptor.key).unwrap_or(0).saturating_sub(descriptor.cost);
+        self.held.extend((left > 0).then_some((descriptor.key, left)));
     }
 
-    /// The budget as it stands, for a claim that spends nothing.
-    pub fn look(&self, claim: &Claim, now: u64, wait_ns: u64) -> Answer {
-        self.account(claim).answer(&self.allowance(claim).limit, now, wait_ns)
+    /// The budget as it stands, for a descriptor that spends nothing.
+    pub fn look(&self, descriptor: &Descriptor, now: u64, wait_ns: u64) -> Answer {
+        self.account(descriptor).answer(&self.allowance(descriptor).limit, now, wait_ns)
     }
 
-    pub fn spend(&mut self, claim: &Claim, now: u64, wait_ns: u64) -> Answer {
-        self.update(claim, now, |entry, request| {
+    pub fn spend(&mut self, descriptor: &Descriptor, now: u64, wait_ns: u64) -> Answer {
+        self.update(descriptor, now, |entry, request| {
             entry.account.spend(&request, wait_ns);
             let answer = entry.account.answer(request.limit, now, wait_ns);
             (answer, is_pressed(&request, answer.remaining))
         })
     }
 
-    /// Brings the account down to what the fleet says is left, so that an outage hands out no second budget.
-    pub fn follow_fleet(&mut self, claim: &Claim, now: u64, answer: Answer, has_spent: bool) {
-        self.update(claim, now, |entry, request| {
+    /// Brings the account down to what the cluster says is left, so that an outage hands out no second budget.
+    pub fn follow_cluster(&mut self, descriptor: &Descriptor, now: u64, answer: Answer, has_spent: bool) {
+        self.update(descriptor, now, |entry, request| {
             let cost = entry.account.remaining(request.limit, now).saturating_sub(answer.remaining);
             if cost > 0 {
                 entry.account.spend(&Request { cost, ..request }, 0);
@@ -211,32 +224,32 @@ impl Budgets {
         });
     }
 
-    pub fn remember_refusal(&mut self, claim: &Claim, now: u64, answer: Answer) {
-        let refusal = Refusal { quota: claim.quota(), cost: claim.cost, answer, heard_at: now };
-        self.update(claim, now, |entry, _| {
-            entry.refusals.retain(|old| old.cost != claim.cost && old.as_of(claim, now).is_some());
+    pub fn remember_refusal(&mut self, descriptor: &Descriptor, now: u64, answer: Answer) {
+        let refusal = Refusal { quota: descriptor.quota(), cost: descriptor.cost, answer, heard_at: now };
+        self.update(descriptor, now, |entry, _| {
+            entry.refusals.retain(|old| old.cost != descriptor.cost && old.as_of(descriptor, now).is_some());
             entry.refusals.truncate(MAX_REFUSALS - 1);
             entry.refusals.reserve_exact(1);
             (entry.refusals.push(refusal), true)
         });
     }
 
-    /// What the fleet would say, if that is certain to be a wait of more than `max_delay_ns`.
-    pub fn known_refusal(&self, claim: &Claim, now: u64, max_delay_ns: u64) -> Option<Answer> {
-        let refusals = &self.entry(claim)?.refusals;
-        let standing = || {
-            let all = refusals.iter().filter_map(|each| Some((each.cost, each.as_of(claim, now)?)));
+    /// What the cluster would say, if that is certain to be a wait of more than `max_delay_ns`.
+    pub fn known_refusal(&self, descriptor: &Descriptor, now: u64, max_delay_ns: u64) -> Option<Answer> {
+        let refusals = &self.entry(descriptor)?.refusals;
+        let in_force = || {
+            let all = refusals.iter().filter_map(|each| Some((each.cost, each.as_of(descriptor, now)?)));
             all.filter(|(_, answer)| answer.wait_ns > max_delay_ns)
         };
-        standing().find(|&(cost, _)| cost == claim.cost).map(|(_, answer)| answer).or_else(|| {
-            let (_, lower) = standing().find(|&(cost, _)| cost < claim.cost && refusals.len() == MAX_REFUSALS)?;
+        in_force().find(|&(cost, _)| cost == descriptor.cost).map(|(_, answer)| answer).or_else(|| {
+            let (_, lower) = in_force().find(|&(cost, _)| cost < descriptor.cost && refusals.len() == MAX_REFUSALS)?;
             Some(Answer { wait_ns: lower.reset_ns, ..lower })
         })
     }
 
     /// True once for each refusal that lasts `wait_ns`, however often the key knocks.
-    pub fn may_peek(&mut self, claim: &Claim, now: u64, wait_ns: u64) -> bool {
-        self.update(claim, now, |entry, _| {
+    pub fn may_peek(&mut self, descriptor: &Descriptor, now: u64, wait_ns: u64) -> bool {
+        self.update(descriptor, now, |entry, _| {
             let is_new = entry.peeked_until <= now;
             entry.peeked_until = entry.peeked_until.max(now.saturating_add(wait_ns));
             (is_new, true)
@@ -244,9 +257,9 @@ impl Budgets {
     }
 
     /// Counts a refusal against the key. Returns the rule's terms if that earns a ban.
-    pub fn strike(&mut self, claim: &Claim, now: u64) -> Option<BanPolicy> {
-        let policy = self.rule.ban.filter(|_| claim.can_be_banned()).map(|terms| terms.policy());
-        self.update(claim, now, |entry, request| {
+    pub fn strike(&mut self, descriptor: &Descriptor, now: u64) -> Option<BanPolicy> {
+        let policy = self.rule.ban.filter(|_| descriptor.can_be_banned()).map(|terms| terms.policy());
+        self.update(descriptor, now, |entry, request| {
             entry.strikes = policy.map_or(0, |policy| policy.strike(entry.strikes, request.limit.period_ns, now));
             (policy.filter(|_| entry.strikes == 0), true)
         })
@@ -260,10 +273,10 @@ impl Budgets {
     }
 
     /// Zero if the key is under no ban of this rule's.
-    pub fn ban_left(&self, claim: &Claim, now: u64) -> u64 {
+    pub fn ban_left(&self, descriptor: &Descriptor, now: u64) -> u64 {
         self.bans
-            .peek(&claim.key)
-            .filter(|_| claim.can_be_banned())
+            .peek(&descriptor.key)
+            .filter(|_| descriptor.can_be_banned())
             .map_or(0, |each| each.ban.until.saturating_sub(now))
     }
 
@@ -275,19 +288,19 @@ impl Budgets {
         self.rule.shared && !self.rule.dry_run
     }
 
-    pub fn explain(&self, claim: &Claim, now: u64) -> String {
-        let next = match (self.ban_left(claim, now), self.wait(claim, now)) {
+    pub fn explain(&self, descriptor: &Descriptor, now: u64) -> String {
+        let next = match (self.ban_left(descriptor, now), self.wait(descriptor, now)) {
             (0, 0) => "the next request passes now".into(),
             (0, wait) => format!("the next request is within the limit in {}", Period::rounded(wait)),
             (ban, _) => format!("it is banned under this rule for another {}", Period::rounded(ban)),
         };
-        let (left, all) = (self.look(claim, now, 0).remaining, claim.quota().capacity(1));
-        format!("gate rule {:?}: {}: budget left: {left} of {all}; {next}", self.rule.name, gate::matches(&self.rule))
+        let (left, all) = (self.look(descriptor, now, 0).remaining, descriptor.quota().capacity(1));
+        format!("gate rule {:?}: {}: budget left: {left} of {all}; {next}", self.rule.name, self.rule.matches())
     }
 
-    pub fn snapshot(&self, now: u64) -> snapshot::Rule {
+    pub fn snapshot(&self, now: u64) -> Rule {
         let rule = &self.rule;
-        let own = snapshot::GateRule {
+        let own = RuleStatus {
             key: rule.key.to_string(),
             tiers: rule.tiers.iter().map(|tier| tier.quota.rate).collect(),
             requests: self.requests,
@@ -296,9 +309,9 @@ impl Budgets {
             bans: self.running_bans(now).count() as u64,
             bans_started: self.bans_started,
         };
-        snapshot::Rule {
+        Rule {
             name: rule.name.to_string(),
-            matches: gate::matches(rule),
+            matches: rule.matches(),
             rate: Some(rule.quota.rate),
             burst: Some(rule.quota.capacity(1)),
             algorithm: Some(rule.quota.algorithm),

@@ -1,4 +1,4 @@
-//! One verdict from all of a request's claims. They are spent together or not at all.
+//! One verdict from all of a request's descriptors. They are spent together or not at all.
 
 use std::{
     net::IpAddr,
@@ -7,12 +7,12 @@ use std::{
 };
 
 use super::{
-    Gate, State,
-    claims::{Claim, Settings},
+    descriptors::{Descriptor, Settings},
+    state::{Gate, State},
+    status::Requests,
 };
 use crate::{
     policy::requests::{Answer, Charge, KeyNews, Mode},
-    snapshot::Requests,
     units::Prefix,
 };
 
@@ -47,9 +47,9 @@ impl Verdict {
     }
 }
 
-/// A claim, and what came of it. For a refusal, the answer's wait is the time until a retry is accepted.
+/// A descriptor, and what came of it. For a refusal, the answer's wait is the time until a retry is accepted.
 pub struct Outcome {
-    pub claim: Claim,
+    pub descriptor: Descriptor,
     pub answer: Answer,
 }
 
@@ -61,9 +61,9 @@ pub struct Decision {
     pub outcomes: Vec<Outcome>,
 }
 
-/// A claim on its way to an outcome.
+/// A descriptor on its way to an outcome.
 struct Case {
-    claim: Claim,
+    descriptor: Descriptor,
     max_delay_ns: u64,
     ban_ns: u64,
     quote: Quote,
@@ -73,10 +73,10 @@ struct Case {
 enum Quote {
     /// The wait.
     Local(u64),
-    /// Only the fleet can say.
+    /// Only the cluster can say.
     Unknown,
-    Fleet(Answer),
-    /// The fleet has refused this before.
+    Cluster(Answer),
+    /// The cluster has refused this before.
     Remembered(Answer),
 }
 
@@ -85,7 +85,7 @@ impl Case {
         match self.quote {
             Quote::Local(wait) => wait,
             Quote::Unknown => 0,
-            Quote::Fleet(answer) | Quote::Remembered(answer) => answer.wait_ns,
+            Quote::Cluster(answer) | Quote::Remembered(answer) => answer.wait_ns,
         }
     }
 
@@ -94,16 +94,17 @@ impl Case {
     }
 
     fn refuses(&self) -> bool {
-        !self.fits() && !self.claim.rule.dry_run
+        !self.fits() && !self.descriptor.rule.dry_run
     }
 
-    fn needs_fleet(&self, mode: Mode) -> bool {
-        matches!(self.quote, Quote::Unknown) && if mode == Mode::Spend { self.fits() } else { !self.claim.rule.dry_run }
+    fn needs_cluster(&self, mode: Mode) -> bool {
+        matches!(self.quote, Quote::Unknown)
+            && if mode == Mode::Spend { self.fits() } else { !self.descriptor.rule.dry_run }
     }
 
     fn charge(&self) -> Charge {
-        let Claim { rule, key, cost, .. } = &self.claim;
-        let quota = self.claim.quota();
+        let Descriptor { rule, key, cost, .. } = &self.descriptor;
+        let quota = self.descriptor.quota();
         Charge {
             rule: rule.name.clone(),
             key: *key,
@@ -132,7 +133,7 @@ impl Drop for Place<'_> {
     }
 }
 
-/// A request's cases while the fleet is asked. What its local rules would spend is held, so that nobody else takes it.
+/// A request's cases while the cluster is asked. What its local rules would spend is held, so that nobody else takes it.
 struct Pending<'a> {
     gate: &'a Gate,
     cases: Vec<Case>,
@@ -144,7 +145,11 @@ struct Pending<'a> {
 impl Pending<'_> {
     fn release(&mut self, state: &mut State) -> Vec<Case> {
         for case in self.cases.iter().filter(|case| self.mode == Mode::Spend && case.is_held()) {
-            state.rules.get_mut(&case.claim.rule.name).into_iter().for_each(|budgets| budgets.release(&case.claim));
+            state
+                .rules
+                .get_mut(&case.descriptor.rule.name)
+                .into_iter()
+                .for_each(|budgets| budgets.release(&case.descriptor));
         }
         std::mem::take(&mut self.cases)
     }
@@ -166,12 +171,18 @@ impl Drop for Pending<'_> {
 
 impl Gate {
     /// Returns when the request may go on, or is refused. `client` is None where the caller names no address.
-    pub(super) async fn decide(&self, settings: &Settings, client: Option<IpAddr>, claims: Vec<Claim>) -> Decision {
-        let delays = claims.iter().any(|claim| claim.rule.max_delay.is_some() && !claim.rule.dry_run);
+    pub(super) async fn decide(
+        &self,
+        settings: &Settings,
+        client: Option<IpAddr>,
+        descriptors: Vec<Descriptor>,
+    ) -> Decision {
+        let delays =
+            descriptors.iter().any(|descriptor| descriptor.rule.max_delay.is_some() && !descriptor.rule.dry_run);
         let place = delays.then(|| Place::take(&self.queued, settings.max_queue)).flatten();
-        let (decision, news) = match self.open(settings, client, claims, place.is_some()) {
+        let (decision, news) = match self.open(settings, client, descriptors, place.is_some()) {
             Ok(concluded) => concluded,
-            Err(pending) => self.ask_fleet(pending).await,
+            Err(pending) => self.ask_cluster(pending).await,
         };
         self.announce(news);
         if !decision.verdict.refuses() && decision.wait_ns > 0 {
@@ -180,71 +191,83 @@ impl Gate {
         decision
     }
 
-    /// Concludes at once, unless it takes the fleet.
+    /// Concludes at once, unless it takes the cluster.
     fn open(
         &self,
         settings: &Settings,
         client: Option<IpAddr>,
-        claims: Vec<Claim>,
+        descriptors: Vec<Descriptor>,
         may_queue: bool,
     ) -> Result<(Decision, Vec<KeyNews>), Pending<'_>> {
         let client = client.filter(|&ip| !settings.allow.covers(Prefix::from(ip)));
         let is_denied = client.is_some_and(|ip| settings.deny.covers(Prefix::from(ip)));
         let (mut state, now) = self.state();
-        let is_allowed = client.is_some_and(|ip| state.standing.allows(ip, now));
-        let address_ban_ns = match client.map_or(0, |ip| state.standing.ban_left(ip, now)) {
+        let is_allowed = client.is_some_and(|ip| state.address_bans.allows(ip, now));
+        let address_ban_ns = match client.map_or(0, |ip| state.address_bans.ban_left(ip, now)) {
             _ if is_allowed => 0,
             left if is_denied || left > ENDLESS_NS => ASK_AGAIN_NS,
             left => left,
         };
 
-        let mut cases = Vec::with_capacity(claims.len());
-        for claim in claims.into_iter().filter(|claim| !is_allowed || claim.address.is_none()) {
-            let Some(budgets) = state.rules.get(&claim.rule.name) else { continue };
+        let mut cases = Vec::with_capacity(descriptors.len());
+        for descriptor in descriptors.into_iter().filter(|descriptor| !is_allowed || descriptor.address.is_none()) {
+            let Some(budgets) = state.rules.get(&descriptor.rule.name) else { continue };
             let max_delay_ns =
-                claim.rule.max_delay.filter(|_| may_queue || claim.rule.dry_run).map_or(0, |max| max.nanos());
-            let quote = if claim.rule.shared && self.fleet.get().is_some() {
-                budgets.known_refusal(&claim, now, max_delay_ns).map_or(Quote::Unknown, Quote::Remembered)
+                descriptor.rule.max_delay.filter(|_| may_queue || descriptor.rule.dry_run).map_or(0, |max| max.nanos());
+            let quote = if descriptor.rule.shared && self.cluster.get().is_some() {
+                budgets.known_refusal(&descriptor, now, max_delay_ns).map_or(Quote::Unknown, Quote::Remembered)
             } else {
-                Quote::Local(budgets.wait_behind_held(&claim, now))
+                Quote::Local(budgets.wait_behind_held(&descriptor, now))
             };
-            cases.push(Case { ban_ns: budgets.ban_left(&claim, now).max(address_ban_ns), claim, max_delay_ns, quote });
+            cases.push(Case {
+                ban_ns: budgets.ban_left(&descriptor, now).max(address_ban_ns),
+                descriptor,
+                max_delay_ns,
+                quote,
+            });
         }
 
         let address_ban = (address_ban_ns, settings.dry_run);
         let refusing = cases.iter().find(|case| case.refuses());
         let mode = if refusing.is_some() { Mode::Peek } else { Mode::Spend };
-        // The fleet answered for all of a request's budgets when it gave a refusal that is remembered.
+        // The cluster answered for all of a request's budgets when it gave a refusal that is remembered.
         let mut is_worth_a_peek = |case: &Case| {
             let wait_ns = case.wait_ns().max(case.ban_ns);
-            let budgets = state.rules.get_mut(&case.claim.rule.name);
+            let budgets = state.rules.get_mut(&case.descriptor.rule.name);
             !matches!(case.quote, Quote::Remembered(_))
                 && address_ban_ns != ASK_AGAIN_NS
-                && budgets.is_some_and(|budgets| budgets.may_peek(&case.claim, now, wait_ns))
+                && budgets.is_some_and(|budgets| budgets.may_peek(&case.descriptor, now, wait_ns))
         };
-        if !cases.iter().any(|case| case.needs_fleet(mode)) || refusing.is_some_and(|case| !is_worth_a_peek(case)) {
+        if !cases.iter().any(|case| case.needs_cluster(mode)) || refusing.is_some_and(|case| !is_worth_a_peek(case)) {
             return Ok(state.conclude(cases, address_ban, now));
         }
         for case in cases.iter().filter(|case| mode == Mode::Spend && case.is_held()) {
-            state.rules.get_mut(&case.claim.rule.name).into_iter().for_each(|budgets| budgets.hold(&case.claim));
+            state
+                .rules
+                .get_mut(&case.descriptor.rule.name)
+                .into_iter()
+                .for_each(|budgets| budgets.hold(&case.descriptor));
         }
         Err(Pending { gate: self, cases, mode, address_ban })
     }
 
-    async fn ask_fleet(&self, mut pending: Pending<'_>) -> (Decision, Vec<KeyNews>) {
+    async fn ask_cluster(&self, mut pending: Pending<'_>) -> (Decision, Vec<KeyNews>) {
         let mode = pending.mode;
-        let charges: Vec<_> = pending.cases.iter().filter(|case| case.needs_fleet(mode)).map(Case::charge).collect();
-        let answers = match self.fleet.get() {
-            Some(fleet) => fleet.charge(&charges, mode).await.filter(|answers| answers.len() == charges.len()),
+        let charges: Vec<_> = pending.cases.iter().filter(|case| case.needs_cluster(mode)).map(Case::charge).collect();
+        let answers = match self.cluster.get() {
+            Some(cluster) => cluster.charge(&charges, mode).await.filter(|answers| answers.len() == charges.len()),
             None => None,
         };
         let mut answers = answers.into_iter().flatten();
         let (mut state, now) = self.state();
         let mut cases = pending.release(&mut state);
-        for case in cases.iter_mut().filter(|case| case.fits() || case.needs_fleet(mode)) {
-            let local =
-                || Quote::Local(state.rules.get(&case.claim.rule.name).map_or(0, |all| all.wait(&case.claim, now)));
-            case.quote = case.needs_fleet(mode).then(|| answers.next()).flatten().map_or_else(local, Quote::Fleet);
+        for case in cases.iter_mut().filter(|case| case.fits() || case.needs_cluster(mode)) {
+            let local = || {
+                Quote::Local(
+                    state.rules.get(&case.descriptor.rule.name).map_or(0, |all| all.wait(&case.descriptor, now)),
+                )
+            };
+            case.quote = case.needs_cluster(mode).then(|| answers.next()).flatten().map_or_else(local, Quote::Cluster);
         }
         state.conclude(cases, pending.address_ban, now)
     }
@@ -269,53 +292,53 @@ impl State {
             };
             let Some((verdict, answer)) = settled else { continue };
             decision.verdict = decision.verdict.max(verdict);
-            if !case.claim.rule.dry_run {
+            if !case.descriptor.rule.dry_run {
                 decision.wait_ns = decision.wait_ns.max(answer.wait_ns);
             }
-            decision.outcomes.push(Outcome { claim: case.claim, answer });
+            decision.outcomes.push(Outcome { descriptor: case.descriptor, answer });
         }
         decision.verdict.count_in(&mut self.requests);
         (decision, news)
     }
 
     fn admit(&mut self, case: &Case, now: u64) -> Option<(Verdict, Answer)> {
-        let budgets = self.rules.get_mut(&case.claim.rule.name)?;
-        let answer = if let Quote::Fleet(answer) = case.quote {
-            budgets.follow_fleet(&case.claim, now, answer, true);
+        let budgets = self.rules.get_mut(&case.descriptor.rule.name)?;
+        let answer = if let Quote::Cluster(answer) = case.quote {
+            budgets.follow_cluster(&case.descriptor, now, answer, true);
             answer
         } else {
-            budgets.spend(&case.claim, now, case.wait_ns())
+            budgets.spend(&case.descriptor, now, case.wait_ns())
         };
-        let verdict = if answer.wait_ns == 0 || case.claim.rule.dry_run { Verdict::Pass } else { Verdict::Delay };
+        let verdict = if answer.wait_ns == 0 || case.descriptor.rule.dry_run { Verdict::Pass } else { Verdict::Delay };
         verdict.count_in(&mut budgets.requests);
         Some((verdict, answer))
     }
 
     fn refuse(&mut self, case: &Case, now: u64, news: &mut Vec<KeyNews>) -> Option<(Verdict, Answer)> {
-        let claim = &case.claim;
-        let budgets = self.rules.get_mut(&claim.rule.name)?;
+        let descriptor = &case.descriptor;
+        let budgets = self.rules.get_mut(&descriptor.rule.name)?;
         let mut answer = match case.quote {
-            Quote::Fleet(answer) => {
-                budgets.follow_fleet(claim, now, answer, false);
-                budgets.remember_refusal(claim, now, answer);
+            Quote::Cluster(answer) => {
+                budgets.follow_cluster(descriptor, now, answer, false);
+                budgets.remember_refusal(descriptor, now, answer);
                 answer
             }
             Quote::Remembered(answer) => answer,
-            Quote::Local(_) | Quote::Unknown => budgets.look(claim, now, case.wait_ns()),
+            Quote::Local(_) | Quote::Unknown => budgets.look(descriptor, now, case.wait_ns()),
         };
         let verdict = match case.ban_ns {
-            _ if claim.rule.dry_run => Verdict::WouldRefuse,
+            _ if descriptor.rule.dry_run => Verdict::WouldRefuse,
             0 => Verdict::Refuse,
             _ => Verdict::Banned,
         };
         verdict.count_in(&mut budgets.requests);
 
         // Knocking during a ban does not lengthen it, and a queue that others have filled is no offence.
-        let is_offence = case.ban_ns == 0 && case.wait_ns() > claim.rule.max_delay.map_or(0, |max| max.nanos());
+        let is_offence = case.ban_ns == 0 && case.wait_ns() > descriptor.rule.max_delay.map_or(0, |max| max.nanos());
         let mut ban_ns = case.ban_ns;
-        if let Some(policy) = is_offence.then(|| budgets.strike(claim, now)).flatten() {
-            let (length_ns, for_fleet) = self.ban(claim, policy, now);
-            news.extend(for_fleet);
+        if let Some(policy) = is_offence.then(|| budgets.strike(descriptor, now)).flatten() {
+            let (length_ns, for_cluster) = self.ban(descriptor, policy, now);
+            news.extend(for_cluster);
             ban_ns = length_ns;
         }
         answer.wait_ns = answer.wait_ns.saturating_sub(case.max_delay_ns).max(ban_ns);

@@ -6,8 +6,8 @@ use hyper::HeaderMap;
 use tracing::warn;
 
 use super::{
-    claims::{Settings, URI_HEADERS},
     client::FORWARDED_FOR,
+    descriptors::{Settings, URI_HEADERS},
 };
 
 pub struct Hints {

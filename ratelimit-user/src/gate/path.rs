@@ -6,7 +6,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
 
-use crate::config::PathPrefix;
+use super::config::PathPrefix;
 
 pub type Readings<'a> = Vec<Cow<'a, [u8]>>;
 

@@ -2,8 +2,7 @@
 
 use std::{
     fmt::Write,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use http_body_util::Full;
@@ -15,7 +14,10 @@ use hyper::{
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
-use super::decide::{Decision, Outcome, Verdict};
+use super::{
+    decide::{Decision, Outcome, Verdict},
+    fault::Fault,
+};
 use crate::units::Rate;
 
 pub type Reply = Response<Full<Bytes>>;
@@ -30,19 +32,6 @@ const ERROR: HeaderName = HeaderName::from_static("x-ratelimit-error");
 /// What cannot stand in a structured field's string.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
 const SECOND: u64 = 1_000_000_000;
-
-/// Why a request got no decision. Its text never holds a key.
-#[derive(Debug)]
-pub enum Fault {
-    Malformed(String),
-    CostTooLarge { rule: Arc<str>, cost: u64, capacity: u64 },
-    UnknownRule(String),
-    UnknownRoute,
-    NotPost,
-    Stranger,
-    TooLarge(usize),
-    TooSlow(Duration),
-}
 
 impl Fault {
     pub fn reply(self) -> Reply {
@@ -141,24 +130,24 @@ impl Decision {
     /// The IETF fields list every rule, and the `X-` ones show the tightest.
     fn add_budgets(&self, headers: &mut HeaderMap) {
         let is_refusal = self.verdict.refuses();
-        let shown = || self.outcomes.iter().filter(|outcome| !outcome.claim.rule.dry_run);
+        let shown = || self.outcomes.iter().filter(|outcome| !outcome.descriptor.rule.dry_run);
         let reset_ns =
             |outcome: &Outcome| outcome.answer.reset_ns.saturating_sub(if is_refusal { 0 } else { self.wait_ns });
         let tightest = match is_refusal {
             true => shown().max_by_key(|outcome| outcome.answer.wait_ns),
-            false => shown().min_by_key(|outcome| outcome.answer.remaining / outcome.claim.cost),
+            false => shown().min_by_key(|outcome| outcome.answer.remaining / outcome.descriptor.cost),
         };
         let Some(tightest) = tightest else { return };
         let unix_now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-        headers.insert(LIMIT, tightest.claim.quota().capacity(1).into());
+        headers.insert(LIMIT, tightest.descriptor.quota().capacity(1).into());
         headers.insert(REMAINING, tightest.answer.remaining.into());
         headers.insert(RESET, unix_now.saturating_add(reset_ns(tightest)).div_ceil(SECOND).into());
 
         let (mut policies, mut budgets) = (String::with_capacity(64), String::with_capacity(64));
         for outcome in shown() {
-            let name = utf8_percent_encode(&outcome.claim.rule.name, ESCAPED);
+            let name = utf8_percent_encode(&outcome.descriptor.rule.name, ESCAPED);
             let comma = if policies.is_empty() { "" } else { ", " };
-            let (quota, window) = in_whole_seconds(outcome.claim.quota().rate);
+            let (quota, window) = in_whole_seconds(outcome.descriptor.quota().rate);
             // The draft wants no `Retry-After` before the end of the window that it is sent with.
             let seconds = if is_refusal { outcome.answer.wait_ns } else { reset_ns(outcome) }.div_ceil(SECOND);
             let _ = write!(policies, "{comma}\"{name}\";q={quota};w={window}");

@@ -3,6 +3,7 @@
 use std::{
     net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -11,17 +12,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Gate,
-    claims::Settings,
     client,
-    reply::{Fault, Reply, with_json},
-    server::PATIENCE,
-};
-use crate::{
     config::{GateRule, Key},
-    units::{Prefix, join},
+    descriptors::Settings,
+    fault::Fault,
+    reply::{Reply, with_json},
+    state::Gate,
 };
+use crate::units::{Prefix, join};
 
+/// For a request's head, and again for its body.
+pub const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_BODY: usize = 16 * 1024;
 
 /// What an application sends.
@@ -59,20 +60,21 @@ impl Gate {
     async fn check<B>(&self, settings: &Settings, request: Request<B>, peer: IpAddr) -> Result<Reply, Fault> {
         let client = client::address(request.headers(), peer, |ip| settings.is_proxy(ip));
         self.hints.look_at(settings, request.headers(), peer);
-        let claims = settings.claims(&request, peer, client)?;
+        let descriptors = settings.descriptors(&request, peer, client)?;
         drop(request);
-        Ok(self.decide(settings, Some(client), claims).await.for_proxy())
+        Ok(self.decide(settings, Some(client), descriptors).await.for_proxy())
     }
 
     async fn take(&self, settings: &Settings, Call { rule, key, cost }: Call) -> Result<Reply, Fault> {
-        let (client, claim) = settings.named_claim(&rule, &key);
-        let claim = claim.map(|claim| claim.costing(cost.unwrap_or(rule.quota.cost.into()))).transpose()?;
-        Ok(self.decide(settings, client, Vec::from_iter(claim)).await.for_application(rule.quota.capacity(1)))
+        let (client, descriptor) = settings.named_descriptor(&rule, &key);
+        let descriptor =
+            descriptor.map(|descriptor| descriptor.costing(cost.unwrap_or(rule.quota.cost.into()))).transpose()?;
+        Ok(self.decide(settings, client, Vec::from_iter(descriptor)).await.for_application(rule.quota.capacity(1)))
     }
 
     fn unban(&self, settings: &Settings, call: &Call) -> Reply {
-        let (_, claim) = settings.named_claim(&call.rule, &call.key);
-        let lifted = claim.is_some_and(|claim| self.lift(&call.rule.name, claim.key));
+        let (_, descriptor) = settings.named_descriptor(&call.rule, &call.key);
+        let lifted = descriptor.is_some_and(|descriptor| self.lift(&call.rule.name, descriptor.key));
         with_json(Reply::default(), &json!({ "lifted": lifted }))
     }
 }

@@ -20,11 +20,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::Gate;
+use super::{routes::PATIENCE, state::Gate};
 use crate::units::Prefix;
 
-/// For a request's head, and again for its body.
-pub const PATIENCE: Duration = Duration::from_secs(2);
 /// Longer than proxies keep an idle connection, so that they close first and lose no request.
 const MAX_IDLE: Duration = Duration::from_secs(180);
 const TICK: Duration = Duration::from_millis(500);

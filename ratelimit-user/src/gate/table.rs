@@ -2,7 +2,7 @@
 
 use lru::LruCache;
 
-use crate::config::Digest;
+use crate::policy::requests::Digest;
 
 /// What sliding logs may take for each key that the table can hold.
 const HEAP_BYTES_PER_KEY: usize = 1024;

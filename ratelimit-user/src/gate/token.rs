@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::config::Verifier;
+use super::config::Verifier;
 
 const BASE64URL: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
 

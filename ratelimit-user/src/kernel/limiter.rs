@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     config::{Instance, Mode},
+    observe,
     policy::{Ledger, Policy, Site},
-    snapshot,
 };
 
 /// What is fixed for a daemon's life.
@@ -207,8 +207,8 @@ impl Limiter {
         Overrides::open(&self.path.maps)
     }
 
-    pub fn interfaces(&self) -> Vec<snapshot::Interface> {
-        let describe = |port: &Port| snapshot::Interface {
+    pub fn interfaces(&self) -> Vec<observe::Interface> {
+        let describe = |port: &Port| observe::Interface {
             name: port.name.clone(),
             mode: port.link.as_ref().map_or("detached".into(), |link| link.mode.to_string()),
         };

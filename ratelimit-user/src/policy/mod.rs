@@ -1,9 +1,6 @@
 //! A config, compiled to what the decision code reads.
 
-mod account;
 pub mod describe;
-pub mod fleet;
-pub mod gate;
 mod ledger;
 mod meter;
 pub mod model;
@@ -20,9 +17,9 @@ use ratelimit_common::{
     limit::sliding_log::MAX_RING,
 };
 
-pub use self::{account::Account, ledger::Ledger, meter::Meter, tables::Tables};
+pub use self::{ledger::Ledger, meter::Meter, tables::Tables};
 use crate::{
-    config::{Algorithm, Config, Effect, GateRule, Invalid, Limits, Match, Quota, Rule},
+    config::{Algorithm, Config, Effect, Invalid, Limits, Match, Quota, Rule},
     units::{Amount, Rate, Unit, excerpt, join},
 };
 
@@ -36,7 +33,6 @@ pub struct Policy {
     pub config: Config,
     /// The config's rules, as `set` has left them.
     pub rules: Vec<Rule>,
-    pub gate_rules: Vec<GateRule>,
     pub tables: Arc<Tables>,
     /// A log keeps its length, so that lowering its count and raising it again forgets nothing.
     least_ring: u32,
@@ -67,14 +63,12 @@ pub struct Sizes {
 impl Policy {
     pub fn compile(config: Config) -> Result<Self, Invalid> {
         let tables = Arc::new(Tables::build(&config).map_err(Invalid)?);
-        let gate_rules = config.gate.iter().flat_map(|gate| gate.rules.clone()).collect();
-        Ok(Self { rules: config.rules.clone(), gate_rules, config, tables, least_ring: 0 })
+        Ok(Self { rules: config.rules.clone(), config, tables, least_ring: 0 })
     }
 
     /// Keeps what `set` did to the rules that a reload has not changed.
     pub fn inherit(&mut self, old: &Self) {
         self.least_ring = old.sizes().ring;
-        self.inherit_gate(old);
         for rule in &mut self.rules {
             if let Some(index) = old.config.rules.iter().position(|configured| configured == rule) {
                 rule.effect = old.rules[index].effect.clone();
@@ -90,11 +84,8 @@ impl Policy {
     }
 
     pub fn retuned(&self, name: Option<&str>, rate: Option<Rate>, burst: Option<Amount>) -> Result<Self, Invalid> {
-        if let Some(index) = self.gate_rule_to_set(name) {
-            return self.with_gate_quota(index, rate, burst);
-        }
         let Some(index) = self.rule_to_set(name) else {
-            let names = self.rules.iter().map(|rule| &*rule.name).chain(self.gate_rules.iter().map(|rule| &*rule.name));
+            let names = self.rules.iter().map(|rule| &*rule.name);
             let (name, known) = (excerpt(name.unwrap_or("default")), join(names));
             return Err(Invalid(format!("there is no rule {name}: give --rule one of: {known}")));
         };
@@ -180,8 +171,8 @@ impl Policy {
             (Features::DRY_RULES, self.rules.iter().any(|rule| rule.dry_run)),
             (Features::BANNING_RULES, any(|limits| limits.ban.is_some())),
             (Features::SHARED_BUDGETS, any(|limits| limits.subnet_rate.or(limits.total_rate).is_some())),
-            (Features::PEERS, config.process.cluster.is_some()),
-            (Features::FLEET_RULES, config.process.cluster.is_some() && any(|limits| limits.shared)),
+            (Features::PEERS, config.has_section("cluster")),
+            (Features::FLEET_RULES, config.has_section("cluster") && any(|limits| limits.shared)),
             (Features::BYTE_RATES, any(|limits| limits.quota.rate.unit == Unit::Bytes)),
             (
                 Features::WINDOWS,

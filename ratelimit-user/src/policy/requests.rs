@@ -1,14 +1,45 @@
-//! What the gate and the fleet say to each other about requests.
+//! What the gate and the cluster say to each other about requests.
 
-use std::{future::Future, pin::Pin, sync::Arc};
+use std::{fmt, future::Future, pin::Pin, str::FromStr, sync::Arc};
 
 pub use ratelimit_common::limit::Mode;
 
-pub use crate::config::Digest;
 use crate::{
     config::Algorithm,
     units::{Prefix, Rate},
 };
+
+/// Stands for a key, on every node alike: the first half of its SHA-256.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Digest(pub [u8; 16]);
+
+impl Digest {
+    pub fn of(key: &[u8]) -> Self {
+        let whole = ring::digest::digest(&ring::digest::SHA256, key);
+        Self(std::array::from_fn(|index| whole.as_ref()[index]))
+    }
+
+    /// That of its text, such as `203.0.113.7` or `2001:db8::/64`.
+    pub fn of_source(source: Prefix) -> Self {
+        Self::of(source.to_string().as_bytes())
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl FromStr for Digest {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_hex = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let number = u128::from_str_radix(text, 16).ok().filter(|_| is_hex);
+        number.map(|number| Self(number.to_be_bytes())).ok_or("a digest is 32 hexadecimal digits".into())
+    }
+}
 
 /// What one rule asks of one key's budget.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +58,7 @@ pub struct Charge {
     pub dry_run: bool,
 }
 
-/// A budget's answer to a charge, as [`super::Account`] defines it. Times count from the decision.
+/// A budget's answer to a charge, as the gate's `Account` defines it. Times count from the decision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Answer {
     /// Until the charge's turn. Zero if it passes at once.
@@ -59,11 +90,11 @@ pub enum KeyNews {
 pub type Answers<'a> = Pin<Box<dyn Future<Output = Option<Vec<Answer>>> + Send + 'a>>;
 
 /// Budgets and bans that several gates share.
-pub trait Fleet: Send + Sync {
+pub trait Cluster: Send + Sync {
     /// Spends every charge that fits, or nothing if one that is no dry run does not. Answers each, in order.
     /// `Mode::Peek` spends nothing.
     ///
-    /// None, soon, if the fleet cannot be reached. The future may be dropped at any point.
+    /// None, soon, if the cluster cannot be reached. The future may be dropped at any point.
     fn charge<'a>(&'a self, charges: &'a [Charge], mode: Mode) -> Answers<'a>;
 
     /// Tells the other nodes. It must not block.

@@ -12,7 +12,7 @@ use pcap_file::{
     },
 };
 
-use super::link::Link;
+use super::link_type::LinkType;
 
 /// Small enough to stay in the CPU's cache. It grows for a record that needs more.
 const BUFFER: usize = 256 << 10;
@@ -24,7 +24,7 @@ const MAX_INTERFACES: usize = 4096;
 pub struct Record<'a> {
     /// Nanoseconds since 1970. pcapng's simple packet block has none.
     pub time: Option<u64>,
-    pub link: Link,
+    pub link: LinkType,
     pub interface: u32,
     /// Whether the file marks it as sent by the capturing host.
     pub outbound: bool,
@@ -45,7 +45,7 @@ pub enum Ending {
 enum Parser {
     /// Before a file's header.
     Start,
-    Pcap(PcapParser, Link),
+    Pcap(PcapParser, LinkType),
     PcapNg(Box<PcapNgParser>),
 }
 
@@ -164,9 +164,9 @@ impl Parser {
             return Err(Stop::Unusable(other_format(bytes)));
         }
         let (rest, parser) = PcapParser::new(bytes)?;
-        let link = Link::from(parser.header().datalink);
-        if let Link::Other(kind) = link {
-            return Err(Stop::Unusable(Link::refusal(kind)));
+        let link = LinkType::from(parser.header().datalink);
+        if let LinkType::Other(kind) = link {
+            return Err(Stop::Unusable(LinkType::refusal(kind)));
         }
         *self = Self::Pcap(parser, link);
         Ok(rest)

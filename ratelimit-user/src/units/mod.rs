@@ -4,12 +4,14 @@ mod prefix;
 mod rate;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::{fmt, str::FromStr, time::Duration};
 
 pub use self::{
     prefix::{Prefix, Span},
     rate::{Amount, Rate, Unit},
+    text::{excerpt, join},
 };
 
 /// A length of time, such as `90s` or `1h 30m`.
@@ -88,14 +90,4 @@ impl fmt::Display for Ports {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.first == self.last { write!(f, "{}", self.first) } else { write!(f, "{}-{}", self.first, self.last) }
     }
-}
-
-/// The start of someone's text, quoted and escaped, for an error message.
-pub fn excerpt(text: &str) -> String {
-    let start: String = text.chars().take(60).collect();
-    format!("{start:?}{}", if start.len() < text.len() { "..." } else { "" })
-}
-
-pub fn join(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }

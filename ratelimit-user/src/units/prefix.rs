@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use ratelimit_common::address::{Address, Family, Source};
 use serde::{Deserialize, Serialize};
 
-use super::excerpt;
+use super::text::excerpt;
 
 /// A network with no host bits. A single address is written bare.
 ///

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use ratelimit_common::limit::{MAX_CAPACITY, Pace};
 use serde::{Deserialize, Serialize};
 
-use super::excerpt;
+use super::text::excerpt;
 
 const SECOND: u128 = 1_000_000_000;
 const MAX_PERIOD: u128 = 31 * 86400 * SECOND;

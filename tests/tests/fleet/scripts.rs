@@ -10,8 +10,9 @@ use ratelimit_common::limit::{Limit, Request};
 use ratelimit_tests::{Sandbox, fleet::Redis, rng};
 use ratelimit_user::{
     cluster::{CHARGE_SCRIPT, Keys, invocation},
-    config::{Algorithm, Digest},
-    policy::{Account, requests::Charge},
+    config::Algorithm,
+    gate::Account,
+    policy::requests::{Charge, Digest},
     units::{Rate, Unit},
 };
 use redis::{Commands, Connection, Script};

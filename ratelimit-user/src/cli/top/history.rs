@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use crate::snapshot::{Rule, Snapshot};
+use crate::daemon::{Rule, Snapshot};
 
 /// More than any graph is wide.
 const MAX_POINTS: usize = 1000;
@@ -38,8 +38,10 @@ struct Reading<'a> {
     /// Empty for the gate.
     iface: &'a str,
     rule: String,
-    verdict: &'a str,
-    reason: &'a str,
+    /// Its labels, which tell it from the rule's other counters.
+    verdict: String,
+    reason: String,
+    refused: bool,
     count: u64,
     bytes: u64,
     in_graphs: bool,
@@ -49,21 +51,23 @@ fn readings(status: &Snapshot) -> impl Iterator<Item = Reading<'_>> {
     let packets = status.counters.iter().map(|each| Reading {
         iface: &each.iface,
         rule: each.rule.clone(),
-        verdict: &each.verdict,
-        reason: &each.reason,
+        verdict: each.verdict.to_string(),
+        reason: each.reason.to_string(),
+        refused: each.verdict.refuses(),
         count: each.packets,
         bytes: each.bytes,
         in_graphs: true,
     });
     // A daemon with no interfaces draws its requests.
-    let whole_gate = status.gate.iter().map(|gate| (String::new(), gate.requests, status.interfaces.is_empty()));
+    let whole_gate = status.parts.gate.iter().map(|gate| (String::new(), gate.requests, status.interfaces.is_empty()));
     let gate_rules = status.rules.iter().filter_map(|rule| Some((label(rule), rule.gate.as_ref()?.requests, false)));
     packets.chain(whole_gate.chain(gate_rules).flat_map(|(rule, requests, in_graphs)| {
-        let reading = |(verdict, count)| Reading {
+        let reading = |(verdict, count): (&str, u64)| Reading {
             iface: "",
             rule: rule.clone(),
-            verdict,
-            reason: verdict,
+            verdict: verdict.into(),
+            reason: verdict.into(),
+            refused: !["pass", "delay"].contains(&verdict),
             count,
             bytes: 0,
             in_graphs,
@@ -87,12 +91,12 @@ impl History {
         self.by_rule.clear();
         self.by_reason.clear();
         for each in readings(after) {
-            let key = (each.iface, each.rule.clone(), each.verdict, each.reason);
+            let key = (each.iface, each.rule.clone(), each.verdict, each.reason.clone());
             // A counter that has fallen has started again.
             let (count, bytes) = earlier.get(&key).copied().filter(|old| old.0 <= each.count).unwrap_or_default();
             let packets = (each.count - count) as f64 / seconds;
             let bytes = each.bytes.saturating_sub(bytes) as f64 / seconds;
-            let refused = !matches!(each.verdict, "pass" | "delay");
+            let refused = each.refused;
             for flows in
                 each.in_graphs.then_some(&mut all).into_iter().chain([self.by_rule.entry(each.rule).or_default()])
             {
@@ -100,7 +104,7 @@ impl History {
                 *flow = Flow { packets: flow.packets + packets, bytes: flow.bytes + bytes };
             }
             if each.in_graphs && refused && packets > 0.0 {
-                *self.by_reason.entry(each.reason.into()).or_default() += packets;
+                *self.by_reason.entry(each.reason).or_default() += packets;
             }
         }
         self.points.truncate(MAX_POINTS - 1);
@@ -126,7 +130,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::snapshot::Counter;
+    use crate::observe::{Counter, Reason, Verdict};
 
     #[test]
     fn numbers_keep_three_figures() {
@@ -137,15 +141,18 @@ mod tests {
     #[test]
     fn rates_follow_counters_through_a_reset() {
         let snapshot = |passed: u64, dropped: u64| {
-            let counter = |verdict: &str, reason: &str, packets| Counter {
+            let counter = |verdict, reason, packets| Counter {
                 iface: "eth0".into(),
                 rule: "web".into(),
-                verdict: verdict.into(),
-                reason: reason.into(),
+                verdict,
+                reason,
                 packets,
                 bytes: 100 * packets,
             };
-            let counters = vec![counter("pass", "within_limit", passed), counter("drop", "over_limit", dropped)];
+            let counters = vec![
+                counter(Verdict::Pass, Reason::WithinLimit, passed),
+                counter(Verdict::Drop, Reason::OverLimit, dropped),
+            ];
             Snapshot { counters, ..Snapshot::default() }
         };
         let (mut history, start) = (History::default(), Instant::now());

@@ -11,7 +11,9 @@ use ratatui::{
 use super::history::{History, label, short};
 use crate::{
     cli::show,
-    snapshot::{Offender, Requests, Top},
+    daemon::Top,
+    gate::Requests,
+    observe::{Offender, Reason},
 };
 
 /// Wide enough for three figures, a multiplier and the heading.
@@ -62,7 +64,7 @@ pub fn rules(top: &Top, history: &History, width: u16) -> List {
     let room = usize::from(width.saturating_sub(name + 3 * NUMBER + 4 * GAP));
     let rows = rules.iter().map(|rule| {
         let flows = history.by_rule.get(&label(rule)).copied().unwrap_or_default();
-        let limit = fitted(show::limit(rule), room);
+        let limit = fitted(rule.limit(), room);
         let matches = fitted(format!("  {}", rule.matches), room - limit.chars().count());
         let refused = number(flows.refused.packets);
         Row::new([
@@ -89,7 +91,7 @@ pub fn sources(top: &Top) -> List {
             each.source.to_string().into(),
             number(each.dropped_per_second),
             number(each.dropped as f64),
-            each.reason.clone().into(),
+            each.reason.to_string().into(),
             each.rule.clone().into(),
         ]);
         if each.dropped_per_second > 0.0 { row } else { row.dim() }
@@ -105,7 +107,7 @@ pub fn sources(top: &Top) -> List {
 
 /// One of a flood of sources that send a packet each. Which of them were sampled is chance, and changes every second.
 fn is_scatter(source: &Offender, top: &Top) -> bool {
-    source.dropped <= 3 && (source.reason == "new_source" || top.status.defence.active)
+    source.dropped <= 3 && (source.reason == Reason::NewSource || top.status.defence.active)
 }
 
 pub fn bans(top: &Top) -> List {

@@ -16,15 +16,14 @@ use ratatui::{
     crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
 };
 
-use self::view::View;
+use self::view::{REFRESH, View};
 use super::signals;
 use crate::{
     config::Instance,
     control::{self, Request},
-    snapshot::Top,
+    daemon::Top,
 };
 
-const REFRESH: Duration = Duration::from_secs(1);
 /// How long an answer or a signal waits for the screen. A key does not wait.
 const LAG: Duration = Duration::from_millis(100);
 

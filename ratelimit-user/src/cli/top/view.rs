@@ -1,6 +1,6 @@
 //! The screen, and what keys do to it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ratatui::{
@@ -16,16 +16,16 @@ use ratatui::{
 };
 
 use super::{
-    REFRESH,
     history::{Flow, Flows, History, short},
     lists,
 };
 use crate::{
     cli::show,
-    snapshot::{Snapshot, Top},
+    daemon::{Snapshot, Top},
     units::join,
 };
 
+pub const REFRESH: Duration = Duration::from_secs(1);
 /// From this width the bans stand beside the sources.
 const WIDE: u16 = 140;
 const PAGE: usize = 10;
@@ -142,10 +142,10 @@ fn title_line(status: &Snapshot) -> Line<'static> {
         (status.dry_run, " DRY RUN ".black().on_yellow()),
         (status.defence.active, " FLOOD DEFENCE ".white().on_red()),
         (detached, " DETACHED ".white().on_red()),
-        (status.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " NO REDIS ".black().on_yellow()),
+        (status.parts.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " NO REDIS ".black().on_yellow()),
         (status.reloads.last_error.is_some(), " RELOAD FAILED ".black().on_yellow()),
     ];
-    let gate = status.gate.as_ref().map(|gate| format!("gate {}", gate.listen));
+    let gate = status.parts.gate.as_ref().map(|gate| format!("gate {}", gate.listen));
     let facts = [
         Some(join(status.interfaces.iter().map(|each| format!("{} ({})", each.name, each.mode)).chain(gate))),
         (status.instance != "default").then(|| format!("instance {}", status.instance)),
@@ -163,8 +163,8 @@ fn title_line(status: &Snapshot) -> Line<'static> {
     line
 }
 
-fn state_line(Snapshot { interfaces, packets, sources, bans, gate, .. }: &Snapshot) -> Line<'static> {
-    if let Some(gate) = gate.as_ref().filter(|_| interfaces.is_empty()) {
+fn state_line(Snapshot { interfaces, packets, sources, bans, parts, .. }: &Snapshot) -> Line<'static> {
+    if let Some(gate) = parts.gate.as_ref().filter(|_| interfaces.is_empty()) {
         return Line::from(vec!["requests ".dim(), gate.requests.to_string().into()]);
     }
     let count = |count: u64| short(count as f64);
@@ -211,7 +211,10 @@ mod tests {
     use ratatui::{Terminal, backend::TestBackend};
 
     use super::*;
-    use crate::snapshot::{Listing, Offender, Rule};
+    use crate::{
+        daemon::Rule,
+        observe::{Listing, Offender, Reason},
+    };
 
     fn screen(view: &mut View, width: u16, height: u16) -> String {
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
@@ -226,7 +229,7 @@ mod tests {
             source: source(n),
             dropped: 9000,
             dropped_per_second: 1234.0,
-            reason: "subnet_limit".into(),
+            reason: Reason::SubnetLimit,
             rule: "web".into(),
         };
         let ban =

@@ -3,7 +3,7 @@ use std::{net::IpAddr, time::Duration};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::cluster::Sentence;
+use crate::cluster::BanTerms;
 
 const START: Millis = 20_000 * DAY;
 
@@ -29,7 +29,7 @@ fn subject(n: u32) -> Subject {
 }
 
 fn ban(n: u32, seconds: Option<u64>) -> Change {
-    Change::new(subject(n), Some(Sentence { left: seconds.map(Duration::from_secs), ..Sentence::default() }))
+    Change::new(subject(n), Some(BanTerms { left: seconds.map(Duration::from_secs), ..BanTerms::default() }))
 }
 
 fn lift(n: u32) -> Change {

@@ -8,7 +8,7 @@ use tracing::{debug, info};
 
 use super::{Book, FOREVER, MAX_ENTRIES, NO_SLOT};
 use crate::{
-    cluster::{Change, Sentence, Subject},
+    cluster::{BanTerms, Change, Subject},
     kernel,
     units::{Period, Prefix},
 };
@@ -19,11 +19,11 @@ fn left(until: u64) -> Duration {
 
 pub fn manual(source: Prefix, until: u64) -> Change {
     let left = (until != FOREVER).then(|| left(until));
-    Change::new(Subject::Manual(source), Some(Sentence { left, ..Sentence::default() }))
+    Change::new(Subject::Manual(source), Some(BanTerms { left, ..BanTerms::default() }))
 }
 
 pub fn automatic(source: Prefix, ban: Ban, reason: &str) -> Change {
-    let sentence = Sentence {
+    let sentence = BanTerms {
         left: Some(left(ban.until)),
         length: Duration::from_nanos(ban.length_ns),
         forgiven_in: left(ban.forgiven_at),
@@ -64,7 +64,7 @@ impl Book {
                         Err(error) => result = Err(error),
                     }
                 }
-                (Subject::Automatic(source), Some(Sentence { left, length, forgiven_in, reason, .. })) => {
+                (Subject::Automatic(source), Some(BanTerms { left, length, forgiven_in, reason, .. })) => {
                     debug!("the fleet banned {source}: {reason}");
                     lifted.remove(&source);
                     let (until, forgiven_at) = (after(left.unwrap_or_default()), after(forgiven_in));

@@ -6,7 +6,7 @@ use tracing::{info, warn};
 
 use super::{Automatic, Book, MAX_LOGGED_EACH_SECOND, NO_SLOT, fleet};
 use crate::{
-    gate::Standing,
+    gate::AddressBans,
     units::{Period, Prefix},
 };
 
@@ -43,7 +43,7 @@ impl Book {
         }
     }
 
-    pub fn copy_to(&self, standing: &mut Standing) {
+    pub fn copy_to(&self, standing: &mut AddressBans) {
         let manual = &self.manual;
         manual.allowed.iter().for_each(|(&source, &until)| standing.allow(source, until));
         manual.bans.iter().chain(&manual.trial_bans).for_each(|(&source, &until)| standing.ban(source, until));

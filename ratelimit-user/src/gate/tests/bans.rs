@@ -1,7 +1,7 @@
 //! Who is banned, for how long, and where.
 
 use super::*;
-use crate::{gate::Standing, units::Prefix};
+use crate::{gate::AddressBans, units::Prefix};
 
 const LOGIN: (&str, &str) = ("x-forwarded-uri", "/login");
 
@@ -40,11 +40,11 @@ fn a_ban_of_an_address_holds_everywhere_and_then_follows_the_book() {
     let rig = Rig::new(&login("", ""));
     offend(&rig, CLIENT);
     // A copy of the book from before it has heard of the ban.
-    rig.gate.set_standing(Standing::as_of(1));
+    rig.gate.set_standing(AddressBans::as_of(1));
     assert_eq!(rig.check(&[CLIENT]).status(), 429);
     let new: Vec<_> = rig.gate.take_new_bans().into_iter().map(|(source, ban, _)| (source, ban.length_ns)).collect();
     assert_eq!(new, [(prefix(CLIENT.1), 2 * SECOND)]);
-    rig.gate.set_standing(Standing::as_of(2));
+    rig.gate.set_standing(AddressBans::as_of(2));
     assert_eq!(rig.check(&[CLIENT]).status(), 200);
 }
 
@@ -75,7 +75,7 @@ fn an_application_lifts_the_ban_of_a_key() {
 fn allowed_addresses_and_trusted_proxies_are_never_banned() {
     let proxies = "trusted_proxies = ['127.0.0.1', '2001:db8::1']";
     let rig = Rig::new(&format!("allow = '192.0.2.1'\n{}{proxies}", login("", "")));
-    let mut standing = Standing::as_of(1);
+    let mut standing = AddressBans::as_of(1);
     standing.allow(prefix("192.0.2.2"), u64::MAX);
     standing.ban(prefix("192.0.2.0/24"), u64::MAX);
     rig.gate.set_standing(standing);
@@ -102,10 +102,10 @@ fn a_dry_runs_ban_is_never_enforced() {
         let rig = Rig::new(&config);
         let other = ("x-forwarded-for", "192.0.2.1");
         assert_eq!([CLIENT, other].map(|who| rig.passed(&[who, LOGIN], 10)), [10, 10]);
-        assert_eq!(rig.gate.address_bans()[0].reason, "gate rule a (dry run)");
+        assert_eq!(rig.gate.rule_bans()[0].reason, "gate rule a (dry run)");
         assert!(rig.gate.take_new_bans().is_empty() && rig.gate.key_bans().is_empty());
         rig.advance(SECOND);
-        rig.gate.configure(&policy(&login("", "")));
+        configure(&rig.gate, &login("", ""));
         assert_eq!(rig.check(&[other, LOGIN]).status(), 200);
     }
 }

@@ -100,11 +100,11 @@ fn a_dry_run_counts_and_shows_nothing() {
 fn a_reload_keeps_what_is_spent_and_refills_at_the_new_rate() {
     let rig = Rig::with(&["name = 'a', rate = '10/h'"]);
     assert_eq!(rig.passed(&[CLIENT], 20), 10);
-    rig.gate.configure(&policy(&rules(&["name = 'new', rate = '99/s'", "name = 'a', rate = '20/10s'"])));
+    configure(&rig.gate, &rules(&["name = 'new', rate = '99/s'", "name = 'a', rate = '20/10s'"]));
     assert_eq!(rig.passed(&[CLIENT], 20), 0);
     rig.advance(3 * SECOND);
     assert_eq!(rig.passed(&[CLIENT], 20), 6);
-    rig.gate.configure(&policy(&rules(&["name = 'a', rate = '4/h', algorithm = 'sliding-log'"])));
+    configure(&rig.gate, &rules(&["name = 'a', rate = '4/h', algorithm = 'sliding-log'"]));
     assert_eq!(rig.passed(&[CLIENT], 20), 4);
 }
 
@@ -113,7 +113,7 @@ fn a_reload_follows_tiers_that_move_and_keys_that_change_tier() {
     let config = |tiers: &str| rules(&[&format!("name = 'a', key = 'header:K', rate = '2/h', tiers = [{tiers}]")]);
     let rig = Rig::new(&config("{ keys = 'old', rate = '5/h' }"));
     assert_eq!(["old", "upgraded"].map(|key| rig.passed(&[("k", key)], 20)), [5, 2]);
-    rig.gate.configure(&policy(&config("{ keys = 'upgraded', rate = '9/h' }, { keys = 'old', rate = '5/h' }")));
+    configure(&rig.gate, &config("{ keys = 'upgraded', rate = '9/h' }, { keys = 'old', rate = '5/h' }"));
     assert_eq!(["old", "upgraded"].map(|key| rig.passed(&[("k", key)], 20)), [0, 9]);
 }
 

@@ -1,7 +1,7 @@
 //! The gate on simulated time, from a config's text to an answer's headers.
 
 mod bans;
-mod fleet;
+mod cluster;
 mod limits;
 mod matching;
 mod promises;
@@ -19,12 +19,8 @@ use http_body_util::Full;
 use hyper::{Request, body::Bytes};
 use tokio::runtime::Runtime;
 
-use super::{Gate, reply::Reply};
-use crate::{
-    config::{Config, Origin, PolicyFlags},
-    policy::Policy,
-    snapshot,
-};
+use super::{Gate, RuleStatus, Section, reply::Reply};
+use crate::config::{Config, Origin, PolicyFlags};
 
 const SECOND: u64 = 1_000_000_000;
 const ALGORITHMS: [&str; 5] = ["token-bucket", "leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
@@ -44,11 +40,12 @@ fn poll(call: &mut Call) -> Option<Reply> {
     }
 }
 
-fn policy(text: &str) -> Policy {
+fn configure(gate: &Gate, text: &str) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let policy = PolicyFlags { config: Some(file.path().into()), ..Default::default() };
-    Policy::compile(Config::load(&Origin { policy, ..Default::default() }).unwrap()).unwrap()
+    let (config, section) = Config::load_with(&Origin { policy, ..Default::default() }, Section::read).unwrap();
+    gate.configure(&section.unwrap(), &config);
 }
 
 /// A config from the insides of inline tables.
@@ -66,7 +63,7 @@ impl Rig {
         let time = Arc::new(AtomicU64::new(1000 * SECOND));
         let clock = time.clone();
         let gate = Gate::new(([127, 0, 0, 1], 0).into(), move || clock.load(Relaxed));
-        gate.configure(&policy(config));
+        configure(&gate, config);
         Self { gate, time }
     }
 
@@ -103,7 +100,7 @@ impl Rig {
         poll(&mut self.call("127.0.0.1", route, &[], body)).expect("the request is not delayed")
     }
 
-    fn rule(&self, index: usize) -> snapshot::GateRule {
+    fn rule(&self, index: usize) -> RuleStatus {
         self.gate.snapshot().1.swap_remove(index).gate.unwrap()
     }
 }

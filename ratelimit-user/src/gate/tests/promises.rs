@@ -75,7 +75,7 @@ proptest! {
     #[test]
     fn remaining_is_what_passes_at_once_and_reset_is_when_all_of_it_does(rule in any_rule("a", false), gaps in any_gaps()) {
         let config = rules(&[&rule]);
-        let cost = u64::from(policy(&config).gate_rules[0].quota.cost);
+        let cost = u64::from(Rig::new(&config).gate.settings().rules[0].quota.cost);
         let answered = || {
             let rig = after_history(&config, &gaps);
             rig.advance(SECOND / 3);

@@ -1,0 +1,74 @@
+//! The config file's text, and errors that point into it.
+
+use std::path::{Path, PathBuf};
+
+use super::values::{Many, line_at, read_text};
+use crate::units::excerpt;
+
+const MAX_MEGABYTES: u64 = 16;
+/// The top-level tables that other modules own.
+pub const SECTIONS: [&str; 2] = ["gate", "cluster"];
+
+/// The text that keys came from, to say where one is wrong.
+#[derive(Default)]
+pub struct Document {
+    pub path: PathBuf,
+    pub(super) text: String,
+}
+
+impl Document {
+    pub(super) fn read(path: &Path) -> Result<Self, String> {
+        let text = read_text(path, MAX_MEGABYTES)?;
+        if text.is_empty() {
+            return Err(format!("{} is empty, as a file is while it is being saved", path.display()));
+        }
+        Ok(Self { path: path.into(), text })
+    }
+
+    pub fn place(&self, offset: usize) -> String {
+        format!("{}, line {}", self.path.display(), line_at(&self.text, offset))
+    }
+
+    /// Relative paths start at the config file.
+    pub fn resolve(&self, paths: Many<PathBuf>) -> Vec<PathBuf> {
+        paths.0.iter().map(|path| self.path.parent().unwrap_or(Path::new("")).join(path)).collect()
+    }
+
+    pub(super) fn explain(&self, error: &toml::de::Error) -> String {
+        let offset = error.span().map_or(0, |span| span.start);
+        let message = error.message();
+        let Some((unknown, known)) =
+            message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
+        else {
+            let line = self.text.lines().nth(line_at(&self.text, offset) - 1).unwrap_or_default().trim();
+            let hint = if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
+                "; use straight quotes"
+            } else if line.contains(['\u{a0}', '\u{200b}']) {
+                "; it has a no-break or zero-width space: retype it"
+            } else if line.starts_with("```") {
+                "; remove the lines of backticks"
+            } else if line.starts_with("[rule]") {
+                "; write [[rule]]"
+            } else if line.starts_with("[gate.rule]") {
+                "; write [[gate.rule]]"
+            } else {
+                ""
+            };
+            // Only the key is quoted back, as a value may be a secret.
+            let key = line.split('=').next().unwrap_or_default().trim();
+            let is_key = !key.contains(['"', '\'', ',', ':']) && (key != line || key.starts_with('['));
+            let at = if is_key { format!(", at {}", excerpt(key)) } else { String::new() };
+            let message = match message.strip_prefix("invalid type: string").and_then(|m| m.rsplit_once(", expected")) {
+                Some((_, wanted)) => format!("invalid type: a string, expected{wanted}"),
+                None => message.replace('\n', "; "),
+            };
+            return format!("{}{at}: {message}{hint}", self.place(offset));
+        };
+        // No known key is near a longer one, and comparing takes the product of the lengths.
+        let start = unknown.chars().take(64).collect::<String>().to_lowercase();
+        let sections = SECTIONS.into_iter().filter(|_| known.contains("`interfaces`"));
+        let known = known.split('`').skip(1).step_by(2).chain(sections);
+        let nearest = known.min_by_key(|key| strsim::damerau_levenshtein(&start, key)).unwrap_or_default();
+        format!("{}: unknown key {}; the nearest known key here is {nearest:?}", self.place(offset), excerpt(unknown))
+    }
+}

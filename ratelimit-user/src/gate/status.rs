@@ -1,0 +1,90 @@
+//! The gate's part of a snapshot. It never holds a key.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{observe, units::Rate};
+
+/// A rule of either layer.
+pub type Rule = observe::Rule<RuleStatus>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub listen: String,
+    /// Each counted once.
+    pub requests: Requests,
+    /// Those that were malformed, too large, too slow or from a stranger, and so got no decision.
+    pub invalid: u64,
+    /// Delayed at this moment.
+    pub queued: u64,
+    pub max_queue: u64,
+    /// For each rule.
+    pub max_keys: u64,
+}
+
+impl Status {
+    /// Its lines of `status`.
+    pub fn lines(&self, rules: &[Rule]) -> Vec<String> {
+        let mut lines = vec![format!(
+            "{:<11} {}: {}, {} invalid; {} waiting",
+            "gate", self.listen, self.requests, self.invalid, self.queued
+        )];
+        lines.extend(rules.iter().filter_map(|rule| {
+            let own = rule.gate.as_ref()?;
+            let bans = if own.bans == 0 { String::new() } else { format!(", {} under a ban", own.bans) };
+            Some(format!(
+                "gate rule {}: {}, by {}: {}; {}; {} keys{bans}",
+                rule.name,
+                rule.matches,
+                own.key,
+                rule.limit(),
+                own.requests,
+                own.tracked_keys
+            ))
+        }));
+        lines
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Requests {
+    pub passed: u64,
+    pub delayed: u64,
+    pub refused: u64,
+    pub banned: u64,
+    /// Passed only because of a dry run.
+    pub would_refuse: u64,
+}
+
+impl Requests {
+    pub fn by_verdict(&self) -> [(&'static str, u64); 5] {
+        let Self { passed, delayed, refused, banned, would_refuse } = *self;
+        [("pass", passed), ("delay", delayed), ("refuse", refused), ("banned", banned), ("would_refuse", would_refuse)]
+    }
+}
+
+impl std::fmt::Display for Requests {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} passed, {} refused", self.passed, self.refused)?;
+        let rare = [(self.delayed, "delayed"), (self.banned, "banned"), (self.would_refuse, "would refuse")];
+        rare.into_iter().filter(|&(count, _)| count > 0).try_for_each(|(count, name)| write!(f, ", {count} {name}"))
+    }
+}
+
+/// What a gate rule has beyond a packet rule.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RuleStatus {
+    /// As the config spells it, such as `header:x-api-key`.
+    pub key: String,
+    pub tiers: Vec<Rate>,
+    /// A request that only another rule refuses is not counted.
+    pub requests: Requests,
+    pub tracked_keys: u64,
+    /// Keys that were forgotten to make room before their budget was whole.
+    pub evicted_keys: u64,
+    /// In force under this rule alone.
+    pub bans: u64,
+    pub bans_started: u64,
+}

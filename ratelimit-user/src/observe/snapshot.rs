@@ -1,0 +1,181 @@
+//! The daemon's state at one moment. `status`, `top` and the metrics all show this, and its JSON is a contract.
+
+use serde::{Deserialize, Serialize};
+
+use super::verdict::{Reason, Verdict};
+use crate::{
+    config::Algorithm,
+    units::{Prefix, Rate, join},
+};
+
+/// The optional layers lie above this module, so the daemon names their `Parts`, and what a `GateRule` has.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, bound(deserialize = "Parts: Default + Deserialize<'de>, GateRule: Default + Deserialize<'de>"))]
+pub struct Snapshot<Parts, GateRule> {
+    pub version: String,
+    pub instance: String,
+    pub uptime_seconds: u64,
+    /// What is left of `--for`.
+    pub expires_in_seconds: Option<u64>,
+    pub dry_run: bool,
+    pub pinned: bool,
+    pub interfaces: Vec<Interface>,
+    pub packets: Totals,
+    pub bytes: Totals,
+    /// The packet rules, then the gate's.
+    pub rules: Vec<Rule<GateRule>>,
+    pub counters: Vec<Counter>,
+    pub sources: Sources,
+    pub defence: Defence,
+    pub bans: Bans,
+    pub lists: Lists,
+    pub reloads: Reloads,
+    #[serde(flatten)]
+    pub parts: Parts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    /// `native` or `generic`, or `detached` while the interface does not exist.
+    pub mode: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub passed: u64,
+    pub dropped: u64,
+    /// Passed only because of a dry run. These are not in `passed`.
+    pub would_drop: u64,
+}
+
+impl Totals {
+    pub fn add(&mut self, verdict: Verdict, amount: u64) {
+        *match verdict {
+            Verdict::Pass => &mut self.passed,
+            Verdict::Drop => &mut self.dropped,
+            Verdict::WouldDrop => &mut self.would_drop,
+        } += amount;
+    }
+
+    pub fn refused(&self) -> u64 {
+        self.dropped + self.would_drop
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rule<GateRule> {
+    pub name: String,
+    /// The packets that it matches, in words.
+    pub matches: String,
+    /// `pass` or `drop`, for a rule with no rate.
+    pub action: Option<String>,
+    pub rate: Option<Rate>,
+    /// The most that passes at once.
+    pub burst: Option<u64>,
+    pub algorithm: Option<Algorithm>,
+    pub subnet_rate: Option<Rate>,
+    pub total_rate: Option<Rate>,
+    pub dry_run: bool,
+    pub packets: Totals,
+    /// None for a packet rule.
+    pub gate: Option<GateRule>,
+}
+
+impl<GateRule> Rule<GateRule> {
+    /// Its action, or its rate, burst and algorithm.
+    pub fn limit(&self) -> String {
+        let parts = [
+            self.action.clone(),
+            self.rate.map(|rate| rate.to_string()),
+            self.burst
+                .filter(|_| self.algorithm.is_some_and(|algorithm| algorithm.has_burst()))
+                .map(|burst| format!("burst {burst}")),
+            self.algorithm.map(|algorithm| algorithm.to_string()),
+            self.subnet_rate.map(|rate| format!("subnet {rate}")),
+            self.total_rate.map(|rate| format!("total {rate}")),
+            self.dry_run.then(|| "dry run".into()),
+        ];
+        join(parts.into_iter().flatten())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Counter {
+    pub iface: String,
+    /// Empty where no rule decided.
+    pub rule: String,
+    pub verdict: Verdict,
+    pub reason: Reason,
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Sources {
+    pub tracked: u64,
+    pub capacity: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Defence {
+    /// Whether unknown sources have used up their budget in the last two seconds.
+    pub active: bool,
+    pub new_sources: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Bans {
+    pub manual: u64,
+    pub automatic: u64,
+    /// Automatic bans ever started, and those that found their table full.
+    pub started: u64,
+    pub missed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Lists {
+    pub allow_entries: u64,
+    pub deny_entries: u64,
+    /// The first hundred of those added with `allow`.
+    pub allowed: Vec<Listing>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reloads {
+    pub succeeded: u64,
+    pub failed: u64,
+    /// Why the last one failed, if it did.
+    pub last_error: Option<String>,
+}
+
+/// A ban, or an entry made with `allow`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub source: Prefix,
+    /// None for no end.
+    pub expires_in_seconds: Option<u64>,
+    pub reason: String,
+}
+
+/// A snapshot with what is too large or too personal for every scrape.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Top<Snapshot> {
+    /// Worst first.
+    pub sources: Vec<Offender>,
+    /// The first hundred.
+    pub bans: Vec<Listing>,
+    pub status: Snapshot,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offender {
+    pub source: Prefix,
+    /// In a dry run, what would have been.
+    pub dropped: u64,
+    /// Over the last few seconds.
+    pub dropped_per_second: f64,
+    pub reason: Reason,
+    pub rule: String,
+}

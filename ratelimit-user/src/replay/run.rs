@@ -1,0 +1,220 @@
+//! Takes each record of a capture to its verdict.
+
+use std::{cmp::Reverse, io::Read};
+
+use anyhow::{Result, bail};
+use ratelimit_common::{
+    Reason, Verdict,
+    address::{Address, Source},
+    layout::{NO_RULE_SLOT, SLOTS},
+    packet::{Fragment, Packet, TCP, UDP},
+};
+
+use super::{
+    busiest::Busiest,
+    capture::{self, Ending, Record},
+    clock::{self, Clock},
+    frame::{Captured, Parsed},
+    link_type::LinkType,
+    merged,
+    options::Options,
+    report::{Counts, Report, RuleCounts, SourceCounts},
+    suggest::Suggester,
+    warnings::Warnings,
+};
+use crate::policy::{Policy, Site, describe, model::Model};
+
+/// Packets whose buckets are fetched from memory together.
+const LOOK_AHEAD: usize = 64;
+
+/// Once `interrupted` says so, reports on what has been read.
+pub fn run(input: impl Read, policy: &Policy, options: &Options, interrupted: impl Fn() -> bool) -> Result<Report> {
+    let mut replay = Replay::new(policy, options);
+    let ending = capture::read(input, interrupted, |record| replay.record(&record))?;
+    replay.work_off();
+    replay.finish(&ending)
+}
+
+struct Replay<'a> {
+    policy: &'a Policy,
+    options: &'a Options,
+    site: Site,
+    model: Model,
+    clock: Clock,
+    /// Packets that await their verdict, with their times.
+    queue: Vec<(Packet, u64)>,
+    /// The longest that the policy tells sources apart by.
+    prefix_lengths: [u8; 2],
+    /// Whether the policy asks for sockets on more than the SSH ports.
+    asks_for_sockets: bool,
+    /// Packets by slot, reason, and whether a dry run decided them.
+    verdicts: Vec<[[u64; 2]; Reason::ALL.len()]>,
+    sources: Busiest<Counts>,
+    suggester: Option<Suggester>,
+    warnings: Warnings,
+    report: Report,
+}
+
+impl<'a> Replay<'a> {
+    fn new(policy: &'a Policy, options: &'a Options) -> Self {
+        let site = Site::simulated(policy, options.mtu);
+        let mut model = Model::repeatable(policy, &site, clock::START);
+        model.tcp_is_established = options.assume_established;
+        let longest = |family: usize| {
+            let of_rules = policy.limits().map(|limits| limits.prefix_lengths[family]);
+            of_rules.fold(policy.config.prefix_lengths[family], u8::max)
+        };
+        Self {
+            policy,
+            options,
+            site,
+            model,
+            clock: Clock::default(),
+            queue: Vec::new(),
+            prefix_lengths: [0, 1].map(longest),
+            asks_for_sockets: policy.config.spare_established
+                || policy.rules.iter().any(|rule| rule.matches.established.is_some()),
+            verdicts: vec![Default::default(); SLOTS],
+            sources: Busiest::start(),
+            suggester: options.suggest.then(|| Suggester::new(policy)),
+            warnings: Warnings::default(),
+            report: Report::default(),
+        }
+    }
+
+    fn record(&mut self, record: &Record) {
+        self.report.frames += 1;
+        let now = self.clock.advance(record.time);
+        if let LinkType::Other(kind) = record.link {
+            self.warnings.other_link = Some(kind);
+            self.report.left_out.other_link += 1;
+            return;
+        }
+        let mut packet = Packet::EMPTY;
+        let frame = Captured::of(record);
+        let (frame, parsed, partial) = match frame.as_ref().map(|frame| (frame, frame.parse(&mut packet))) {
+            Some((frame, Parsed::Whole(parsed))) => (frame, parsed, false),
+            Some((frame, Parsed::Partial)) => (frame, Ok(()), true),
+            Some((_, Parsed::Anonymous)) | None => {
+                self.report.left_out.too_short += 1;
+                return;
+            }
+        };
+        let has_source = parsed.is_ok() || packet.source != Address::default();
+        let ip = || packet.source.to_ip(packet.family);
+        if has_source && self.options.local.iter().any(|span| span.contains(ip())) {
+            self.report.left_out.local += 1;
+            return;
+        }
+        self.warnings.partial += u64::from(partial);
+        self.warnings.saw_interface(frame.interface);
+        if has_source && frame.outbound {
+            self.warnings.saw_outbound(ip().into());
+        }
+
+        if let Err(reason) = parsed {
+            self.count(has_source.then_some(&packet), self.model.unparsed(reason));
+        } else if let Some(sizes) = merged::split(&packet, frame.tail(packet.size), self.options.mtu) {
+            self.report.merged.frames += 1;
+            self.report.merged.packets += sizes.len() as u64;
+            sizes.for_each(|size| self.enqueue(Packet { size, ..packet }, now));
+        } else {
+            self.enqueue(packet, now);
+        }
+    }
+
+    fn enqueue(&mut self, packet: Packet, now: u64) {
+        self.queue.push((packet, now));
+        if self.queue.len() == LOOK_AHEAD {
+            self.work_off();
+        }
+    }
+
+    fn work_off(&mut self) {
+        let mut queue = std::mem::take(&mut self.queue);
+        self.model.prefetch(queue.iter().map(|(packet, _)| packet));
+        queue.drain(..).for_each(|(packet, now)| self.decide(&packet, now));
+        self.queue = queue;
+    }
+
+    fn decide(&mut self, packet: &Packet, now: u64) {
+        let verdict = self.model.decide(packet, now);
+        self.count(Some(packet), verdict);
+        if verdict.reason.refuses() && verdict.reason != Reason::Denied && self.may_be_established(packet) {
+            self.warnings.maybe_established += 1;
+        }
+        let Some(suggester) = &mut self.suggester else { return };
+        // In a new ledger, a rule's slot is its index.
+        let rule = match verdict {
+            // A ban comes of the limit that is being tried, and must not hide what the source sent.
+            Verdict { reason: Reason::Banned, .. } => self.model.first_rule(packet),
+            Verdict { reason, slot: NO_RULE_SLOT, .. } => Err(reason),
+            Verdict { slot, .. } => Ok(slot as usize),
+        };
+        match rule {
+            Ok(index) if self.policy.rules[index].limits().is_some() => suggester.add(Some(index), packet, now),
+            Err(Reason::NoRule) => suggester.add(None, packet, now),
+            _ => {}
+        }
+    }
+
+    fn may_be_established(&self, packet: &Packet) -> bool {
+        let matters = match packet.protocol {
+            TCP => self.asks_for_sockets || self.site.ssh_ports.contains(&(packet.port as u16)),
+            UDP => self.asks_for_sockets,
+            _ => false,
+        };
+        matters && packet.fragment != Fragment::Later && !packet.is_connection_attempt()
+    }
+
+    fn count(&mut self, packet: Option<&Packet>, verdict: Verdict) {
+        self.verdicts[verdict.slot as usize][verdict.reason as usize][usize::from(verdict.dry_run)] += 1;
+        if let Some(packet) = packet {
+            let length = *packet.family.pick(&self.prefix_lengths);
+            let source = Source::new(packet.family, packet.source, length.into(), 0);
+            self.sources.add(source, (verdict.reason, verdict.dry_run));
+        }
+    }
+
+    fn finish(self, ending: &Ending) -> Result<Report> {
+        let Self { policy, options, mut report, sources, mut warnings, .. } = self;
+        if let Some(kind) = warnings.other_link.filter(|_| report.left_out.other_link == report.frames) {
+            bail!(LinkType::refusal(kind));
+        }
+        report.duration_seconds = self.clock.elapsed as f64 / 1e9;
+        report.complete = *ending == Ending::Complete;
+        report.bans_started = self.model.bans_started();
+        if let Some((suggestions, estimated)) = self.suggester.map(Suggester::finish) {
+            (report.suggestions, warnings.estimated) = (Some(suggestions), estimated);
+        }
+
+        report.rules =
+            policy.rules.iter().map(|rule| RuleCounts { name: rule.name.clone(), ..Default::default() }).collect();
+        for (slot, by_reason) in self.verdicts.iter().enumerate() {
+            let cells = Reason::ALL
+                .into_iter()
+                .zip(by_reason)
+                .flat_map(|(reason, &[real, dry])| [(reason, false, real), (reason, true, dry)]);
+            for (reason, dry_run, packets) in cells.filter(|&(.., packets)| packets > 0) {
+                let rule = report.rules.get_mut(slot).map(|rule| (&mut rule.counts, &mut rule.reasons));
+                for (counts, reasons) in rule.into_iter().chain([(&mut report.totals, &mut report.reasons)]) {
+                    counts.add_many(reason, dry_run, packets);
+                    *reasons.entry(reason.name()).or_default() += packets;
+                }
+            }
+        }
+
+        let table = sources.finish();
+        (report.truncated, warnings.lacking) = (table.is_truncated(), table.lacking);
+        report.sources =
+            table.entries.into_iter().map(|(source, counts)| SourceCounts { source: source.into(), counts }).collect();
+        report
+            .sources
+            .sort_unstable_by_key(|each| (Reverse((each.counts.refused(), each.counts.packets)), each.source));
+
+        report.notes = warnings.notes(&report, policy, options);
+        report.warnings =
+            [describe::warnings(policy, options.mtu), warnings.lines(&report, &self.clock, ending)].concat();
+        Ok(report)
+    }
+}
