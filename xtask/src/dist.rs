@@ -22,7 +22,7 @@ const CONFFILES: &[(&str, &str)] = &[
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Package this ratelimit-user, and not a new release build
+    /// Package this ratelimit-user, and not a new, fully optimised build
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
     /// Where to put the packages [default: target/dist]
@@ -33,7 +33,7 @@ pub struct Options {
 pub fn run(shell: &Shell, options: &Options) -> Result<()> {
     let binary = match &options.binary {
         Some(binary) => binary.canonicalize().with_context(|| format!("cannot read {}", binary.display()))?,
-        None => vm::build(shell, &["build", "--release", "--bin", "ratelimit-user"])?,
+        None => vm::build(shell, &["build", "--profile", "dist", "--bin", "ratelimit-user"])?,
     };
     let output = options.output.as_ref().map_or(Ok("target/dist".into()), std::path::absolute)?;
     let output = shell.create_dir(output)?;

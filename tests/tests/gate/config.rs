@@ -99,17 +99,20 @@ fn keys_and_secrets_mean_the_same_however_their_files_were_saved() {
 fn a_public_key_verifies_tokens_and_is_no_shared_secret() {
     let sandbox = Sandbox::enter();
     let (private, public) = (sandbox.path("private"), sandbox.path("public"));
-    type Reader = fn(&[u8]) -> jsonwebtoken::errors::Result<EncodingKey>;
-    for (kind, algorithm, read) in [
-        ("RSA", Algorithm::RS256, EncodingKey::from_rsa_pem as Reader),
-        ("EC -pkeyopt ec_paramgen_curve:P-256", Algorithm::ES256, EncodingKey::from_ec_pem),
-        ("ED25519", Algorithm::EdDSA, EncodingKey::from_ed_pem),
+    let (der, pkcs8) = (sandbox.path("der"), "pkcs8 -topk8 -nocrypt");
+    type Reader = fn(&[u8]) -> EncodingKey;
+    for (kind, export, convert, algorithm, read) in [
+        ("RSA", "pkey -pubout", "rsa -traditional", Algorithm::RS256, EncodingKey::from_rsa_der as Reader),
+        ("RSA", "rsa -RSAPublicKey_out", "rsa -traditional", Algorithm::PS256, EncodingKey::from_rsa_der),
+        ("EC -pkeyopt ec_paramgen_curve:P-256", "pkey -pubout", pkcs8, Algorithm::ES256, EncodingKey::from_ec_der),
+        ("ED25519", "pkey -pubout", pkcs8, Algorithm::EdDSA, EncodingKey::from_ed_der),
     ] {
-        sh(&format!("openssl genpkey -algorithm {kind} | tee {private:?} | openssl pkey -pubout -out {public:?}"));
+        sh(&format!("openssl genpkey -algorithm {kind} | tee {private:?} | openssl {export} -out {public:?}"));
+        sh(&format!("openssl {convert} -in {private:?} -outform DER -out {der:?}"));
         validate(&sandbox, &rule("key = 'jwt:sub'; jwt_public_key_file = 'private'")).fails(2, &["-pubout"]);
         let _daemon = start(&sandbox, &rule("key = 'jwt:sub'; jwt_public_key_file = 'public'"));
-        let [private, public] = [&private, &public].map(|path| std::fs::read(path).unwrap());
-        assert!(limit_for(&bearer(algorithm, &read(&private).unwrap(), "u")).is_some(), "{kind}");
+        let [private, public] = [&der, &public].map(|path| std::fs::read(path).unwrap());
+        assert!(limit_for(&bearer(algorithm, &read(&private), "u")).is_some(), "{kind}");
         assert!(limit_for(&bearer(Algorithm::HS256, &EncodingKey::from_secret(&public), "u")).is_none(), "{kind}");
     }
 }

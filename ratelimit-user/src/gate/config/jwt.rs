@@ -6,11 +6,21 @@ use std::{
 };
 
 use jsonwebtoken::{Algorithm::*, DecodingKey, Validation};
+use rustls_pki_types::pem::{PemObject, SectionKind};
+use spki::{
+    ObjectIdentifier, SubjectPublicKeyInfoRef,
+    der::{Decode, asn1::SequenceRef},
+};
 
 use crate::config::values::read_text;
 
 /// RFC 7518, section 3.2.
 const MIN_SECRET_BYTES: usize = 32;
+
+// jsonwebtoken can tell these apart too, but only with eight more crates to build.
+const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
+const EC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
+const ED25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
 
 pub struct Verifier {
     file: PathBuf,
@@ -76,14 +86,29 @@ fn secret(file: &Path, warnings: &mut Vec<String>) -> Result<Keyed, String> {
 
 fn public_key(file: &Path) -> Result<Keyed, String> {
     let text = read_text(file, 1)?;
-    let pem = text.as_bytes();
-    let key = DecodingKey::from_rsa_pem(pem)
-        .map(|key| (key, vec![RS256, RS384, RS512, PS256, PS384, PS512]))
-        .or_else(|_| DecodingKey::from_ec_pem(pem).map(|key| (key, vec![ES256, ES384])))
-        .or_else(|_| DecodingKey::from_ed_pem(pem).map(|key| (key, vec![EdDSA])));
-    // The library takes private keys and certificates too, and then verifies nothing with them.
-    key.ok().filter(|_| text.contains("PUBLIC KEY-----") && !text.contains("PRIVATE KEY-----")).ok_or(format!(
+    // The parser does not know the older label, whose body is the key with nothing around it.
+    let (is_bare, relabelled) = (text.contains("BEGIN RSA PUBLIC KEY"), text.replace("RSA PUBLIC KEY", "PUBLIC KEY"));
+    let lines = relabelled.lines().map(str::trim).collect::<Vec<_>>().join("\n");
+    let key = match <(SectionKind, Vec<u8>)>::from_pem_slice(lines.as_bytes()) {
+        Ok((SectionKind::PublicKey, der)) if is_bare => keyed(RSA, &der),
+        Ok((SectionKind::PublicKey, der)) => SubjectPublicKeyInfoRef::from_der(&der)
+            .ok()
+            .and_then(|info| keyed(info.algorithm.oid, info.subject_public_key.as_bytes()?)),
+        _ => None,
+    };
+    key.filter(|_| !text.contains("PRIVATE KEY-----")).ok_or(format!(
         "{} is not an RSA, EC or Ed25519 public key in PEM: `openssl pkey -pubout` makes one from a private key",
         file.display()
     ))
+}
+
+fn keyed(algorithm: ObjectIdentifier, key: &[u8]) -> Option<Keyed> {
+    match algorithm {
+        RSA if <&SequenceRef>::from_der(key).is_ok() => {
+            Some((DecodingKey::from_rsa_der(key), vec![RS256, RS384, RS512, PS256, PS384, PS512]))
+        }
+        EC => Some((DecodingKey::from_ec_der(key), vec![ES256, ES384])),
+        ED25519 => Some((DecodingKey::from_ed_der(key), vec![EdDSA])),
+        _ => None,
+    }
 }
