@@ -2,6 +2,7 @@
 
 mod dist;
 mod ebpf;
+mod proxies;
 mod setup;
 mod test;
 mod vm;
@@ -15,7 +16,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install the Debian packages that the tests and the benchmark need
+    /// Install the programs that the tests and the benchmark need
     Setup,
     /// Compile the XDP program into ratelimit-user/bpf
     BuildEbpf {
@@ -64,7 +65,7 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?);
     match Task::parse() {
-        Task::Setup => setup::packages(&shell, setup::TEST_PACKAGES),
+        Task::Setup => setup::for_tests(&shell),
         Task::BuildEbpf { check } => ebpf::build(&shell, check),
         Task::Lint => test::lint(&shell),
         Task::Test { arguments } => test::test(&shell, &arguments),

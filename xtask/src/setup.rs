@@ -22,8 +22,15 @@ pub const TEST_PACKAGES: &[&str] = &[
     "caddy",
     "redis-server",
     "redis-tools",
+    "memcached",
 ];
-pub const BENCH_PACKAGES: &[&str] = &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools"];
+pub const BENCH_PACKAGES: &[&str] =
+    &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools", "memcached"];
+
+pub fn for_tests(shell: &Shell) -> Result<()> {
+    packages(shell, TEST_PACKAGES)?;
+    crate::proxies::fetch(shell)
+}
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()

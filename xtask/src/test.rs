@@ -12,7 +12,7 @@ pub fn root_runner() -> Vec<&'static str> {
 }
 
 pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
-    setup::packages(shell, setup::TEST_PACKAGES)?;
+    setup::for_tests(shell)?;
     let runner = root_runner();
     // The tests of the `tests` package run this binary, which cargo does not know.
     cmd!(shell, "cargo build --locked --bins").run()?;

@@ -1,8 +1,8 @@
-//! The shipped snippets, in the real nginx and Caddy.
+//! The shipped snippets, in the real nginx, Caddy and Traefik.
 
-use std::{net::TcpStream, process::Command};
+use std::{net::TcpStream, path::Path, process::Command};
 
-use ratelimit_tests::{Daemon, Peer, Process, Sandbox, eventually, sh};
+use ratelimit_tests::{Daemon, Outcome, Peer, Process, Sandbox, eventually, sh};
 use rustix::process::Signal;
 
 use crate::{
@@ -23,6 +23,7 @@ methods = "POST"
 key = "header:X-API-Key"
 rate = "2/h"
 "#;
+const FORGED_LIMIT: &str = "X-RateLimit-Limit: 9";
 
 fn listening(command: &mut Command) -> Process {
     let mut process = Process::spawn(command);
@@ -79,7 +80,23 @@ pub fn nginx(sandbox: &Sandbox, edit: Edit) -> Process {
     listening(Command::new("/usr/sbin/nginx").args(["-e", "stderr", "-c", &sandbox.write("nginx.conf", config)]))
 }
 
-fn caddy(sandbox: &Sandbox, edit: Edit) -> Process {
+/// One that `cargo xtask setup` has fetched.
+fn fetched(program: &str) -> Command {
+    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/proxies").join(program))
+}
+
+fn debians_caddy(sandbox: &Sandbox, edit: Edit) -> Process {
+    caddy(Command::new("caddy"), sandbox, edit)
+}
+
+fn current_caddy(sandbox: &Sandbox, edit: Edit) -> Process {
+    let version = Outcome::of(fetched("caddy").arg("version")).ok();
+    let numbers = version.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse::<u32>);
+    assert!(numbers.ge([2, 11, 3]), "{version}");
+    caddy(fetched("caddy"), sandbox, edit)
+}
+
+fn caddy(command: Command, sandbox: &Sandbox, edit: Edit) -> Process {
     let config = format!(
         "{{\n admin off\n }}
         import {}
@@ -97,9 +114,34 @@ fn caddy(sandbox: &Sandbox, edit: Edit) -> Process {
         }}",
         snippet(sandbox, "caddy/ratelimit.caddy", edit)
     );
-    let mut command = Command::new("caddy");
+    listening(&mut with_caddyfile(command, sandbox, &config))
+}
+
+fn with_caddyfile(mut command: Command, sandbox: &Sandbox, config: &str) -> Command {
     command.args(["run", "--adapter", "caddyfile", "--config", &sandbox.write("Caddyfile", config)]);
-    listening(command.envs(["HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, sandbox.path("")))))
+    command.envs(["HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, sandbox.path(""))));
+    command
+}
+
+/// Its application echoes the rate header that it was given. Host 1 is a CDN's edge.
+fn traefik(sandbox: &Sandbox) -> (Process, Process) {
+    let folder = sandbox.path("traefik");
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::rename(snippet(sandbox, "traefik/ratelimit.yml", None), folder.join("ratelimit.yml")).unwrap();
+    let site = "http:
+      routers: { site: { rule: 'PathPrefix(`/`)', middlewares: [ratelimit@file], service: app } }
+      services: { app: { loadBalancer: { servers: [{ url: 'http://127.0.0.1:8080' }] } } }";
+    sandbox.write("traefik/site.yml", site);
+    let config = "{\n admin off\n }\n :8080 {\n respond \"app {header.X-RateLimit-Remaining}\"\n }";
+    let application = Process::spawn(&mut with_caddyfile(Command::new("caddy"), sandbox, config));
+    let proxy = listening(fetched("traefik").args([
+        "--global.checkNewVersion=false",
+        "--entryPoints.web.address=:80",
+        "--entryPoints.web.forwardedHeaders.trustedIPs=198.18.1.2",
+        &format!("--providers.file.directory={}", folder.display()),
+    ]));
+    eventually("Traefik has read its routes", || send("127.0.0.1:80", "GET /", &[], "").status != 404);
+    (proxy, application)
 }
 
 struct Site {
@@ -124,10 +166,10 @@ impl Site {
     }
 
     fn charges_each_request_once_and_then_refuses(&self) {
-        let forged = ["X-Forwarded-For: 192.0.2.1", "X-Forwarded-Uri: /", "X-Original-Uri: /"];
+        let forged = [FORGED_LIMIT, "X-Forwarded-For: 192.0.2.1", "X-Forwarded-Uri: /", "X-Original-Uri: /"];
         let paths = ["/limited", "/limited/rewritten", "/x/../%6cimited", "/limited?a=b", "/limited/rewritten"];
         for (left, path) in (0..5).rev().zip(paths) {
-            let answer = self.send(&format!("GET {path}"), &forged[..left % 4], "");
+            let answer = self.send(&format!("GET {path}"), &forged[..left], "");
             assert_eq!((answer.status, &*answer.body), (200, "app"), "{path}");
             assert_eq!([answer.number("x-ratelimit-limit"), answer.number("x-ratelimit-remaining")], [5, left as u64]);
             assert!(answer.number("x-ratelimit-reset") > std::time::UNIX_EPOCH.elapsed().unwrap().as_secs());
@@ -135,7 +177,8 @@ impl Site {
             assert_eq!(answer.header("ratelimit-policy"), Some("\"pages\";q=5;w=3600"));
             assert_eq!(answer.header("retry-after"), None);
         }
-        let refusal = self.get("/limited/page.html");
+        let refusal = self.send("GET /limited/page.html", &[FORGED_LIMIT], "");
+        assert_eq!(refusal.number("x-ratelimit-limit"), 5);
         assert_eq!((refusal.status, refusal.number("x-ratelimit-remaining")), (429, 0));
         assert!((600..=720).contains(&refusal.number("retry-after")));
         assert_eq!(refusal.json()["retry_after"], refusal.number("retry-after"));
@@ -145,7 +188,7 @@ impl Site {
     }
 
     fn leaves_the_rest_alone(&self) {
-        let unlimited = self.get("/");
+        let unlimited = self.send("GET /", &[FORGED_LIMIT], "");
         assert_eq!(unlimited.status, 200);
         assert!(
             !format!("{unlimited:?}").contains("ratelimit") && unlimited.header("unset").is_none(),
@@ -191,19 +234,53 @@ fn nginx_asks_the_gate() {
 
 #[test]
 fn caddy_asks_the_gate() {
-    let mut site = Site::behind(caddy, None);
-    site.charges_each_request_once_and_then_refuses();
-    site.leaves_the_rest_alone();
-    let own = site.get("/own-limit");
-    assert_eq!((own.number("x-ratelimit-limit"), own.header("ratelimit")), (77, None));
-    site.sees_methods_and_keys_and_lets_no_bad_request_through();
-    site.passes_requests_while_the_gate_is_down();
+    for caddy in [debians_caddy, current_caddy] {
+        let mut site = Site::behind(caddy, None);
+        site.charges_each_request_once_and_then_refuses();
+        site.leaves_the_rest_alone();
+        let own = site.get("/own-limit");
+        assert_eq!((own.number("x-ratelimit-limit"), own.header("ratelimit")), (77, None));
+        site.sees_methods_and_keys_and_lets_no_bad_request_through();
+        site.passes_requests_while_the_gate_is_down();
+    }
 }
 
 #[test]
-fn a_frozen_gate_stops_neither_proxy() {
+fn traefik_asks_the_gate_about_the_real_request_behind_a_cdn_too() {
+    let sandbox = Sandbox::enter();
+    let (client, edge) = (sandbox.peer(0), sandbox.peer(1));
+    let daemon = start(&sandbox, &format!("gate.trusted_proxies = ['127.0.0.1', '{}']\n{CONFIG}", edge.address()));
+    let (proxy, _application) = traefik(&sandbox);
+    let mut site = Site { sandbox, client, daemon, proxy };
+    site.sees_methods_and_keys_and_lets_no_bad_request_through();
+
+    let forged = ["X-Forwarded-Uri: /", "X-Original-Uri: /", "X-Forwarded-Method: GET", "X-Original-Method: GET"];
+    let ask = |from: &Peer, request: &str, header: &str| {
+        from.run(|| send(&format!("{}:80", from.server()), request, &[&forged[..], &[header]].concat(), ""))
+    };
+    for left in (0..5).rev() {
+        let direct = ask(&site.client, "GET /limited", &format!("X-Forwarded-For: 192.0.2.{left}"));
+        let visitor = ask(&edge, "GET /x/../%6cimited", &format!("X-Forwarded-For: 192.0.2.{left}, 203.0.113.1"));
+        assert_eq!([direct.body, visitor.body], [(); 2].map(|()| format!("app {left}")));
+    }
+    for refusal in [site.get("/limited"), ask(&edge, "GET /limited", "X-Forwarded-For: 203.0.113.1")] {
+        assert_eq!((refusal.status, refusal.number("x-ratelimit-remaining")), (429, 0));
+        assert_eq!(refusal.json()["retry_after"], refusal.number("retry-after"));
+    }
+    assert_eq!(ask(&edge, "GET /limited", "X-Forwarded-For: 203.0.113.2").body, "app 4");
+    assert_eq!(passed(3, |_| ask(&edge, "POST /api/x", "X-API-Key: visitor")), 2);
+    assert_eq!(ask(&edge, "GET /", "X-RateLimit-Remaining: 9").body.trim(), "app");
+
+    site.daemon.process.stop(Signal::KILL);
+    assert_eq!(site.get("/").status, 500);
+    site.daemon = start(&site.sandbox, CONFIG);
+    assert_eq!(site.get("/limited").body, "app 4");
+}
+
+#[test]
+fn a_frozen_gate_stops_neither_nginx_nor_caddy() {
     let shorter = Some(["timeout 10s", "timeout 1s"]);
-    for proxy in [nginx, caddy] {
+    for proxy in [nginx, debians_caddy, current_caddy] {
         let site = Site::behind(proxy, shorter);
         site.daemon.process.signal(Signal::STOP);
         eventually("requests pass", || site.get("/limited").status == 200);
@@ -211,12 +288,14 @@ fn a_frozen_gate_stops_neither_proxy() {
 }
 
 #[test]
-fn either_proxy_can_refuse_while_the_gate_is_down() {
-    let refuses_with = |proxy, edit, status| {
+fn nginx_and_caddy_can_refuse_while_the_gate_is_down() {
+    let refuses_with = |proxy: fn(&Sandbox, Edit) -> Process, edit, status| {
         let mut site = Site::behind(proxy, Some(edit));
         site.daemon.process.stop(Signal::KILL);
         eventually("requests are refused", || site.get("/").status == status);
     };
     refuses_with(nginx, ["@ratelimit_down {\n    return 204", "@ratelimit_down {\n    return 503"], 500);
-    refuses_with(caddy, ["9716 127.0.0.1:9717", "9716"], 503);
+    for caddy in [debians_caddy, current_caddy] {
+        refuses_with(caddy, ["9716 127.0.0.1:9717", "9716"], 503);
+    }
 }
