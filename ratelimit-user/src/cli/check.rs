@@ -18,6 +18,9 @@ pub fn run(origin: &Origin) -> Result<()> {
         return Err(Invalid("there is nothing to check: give --config FILE".into()).into());
     }
     let settings = Settings::load(origin)?;
+    if let Some(why) = settings.gate.as_ref().and_then(|gate| gate.unusable_keys().into_iter().next()) {
+        return Err(Invalid(why).into());
+    }
     let config = settings.config();
     let mut lines: Vec<_> = (!config.interfaces.is_empty())
         .then(|| format!("interfaces: {}", join(&config.interfaces)))

@@ -10,9 +10,9 @@ use ratelimit_common::{
 
 use super::{
     account::Account,
-    config::GateRule,
+    config::{GateRule, Key},
     descriptors::Descriptor,
-    status::{Requests, Rule, RuleStatus},
+    status::{InvalidTokens, Requests, Rule, RuleStatus},
     table::{Table, Weighed},
 };
 use crate::{
@@ -89,15 +89,16 @@ pub struct Budgets {
     pub bans: LruCache<Digest, RuleBan>,
     pub requests: Requests,
     pub bans_started: u64,
+    pub invalid_tokens: InvalidTokens,
     evicted: u64,
 }
 
 impl Budgets {
     /// `configure` must follow.
     pub fn new(rule: Arc<GateRule>) -> Self {
-        let (allowances, clocks_made, held, requests, bans_started, evicted) = Default::default();
+        let (allowances, clocks_made, held, requests, bans_started, invalid_tokens, evicted) = Default::default();
         let (table, bans) = (Table::new(0), LruCache::unbounded());
-        Self { rule, allowances, clocks_made, table, held, bans, requests, bans_started, evicted }
+        Self { rule, allowances, clocks_made, table, held, bans, requests, bans_started, invalid_tokens, evicted }
     }
 
     pub fn configure(&mut self, rule: Arc<GateRule>, max_keys: usize, now: u64) {
@@ -139,7 +140,7 @@ impl Budgets {
     }
 
     fn entry(&self, descriptor: &Descriptor) -> Option<&Entry> {
-        self.table.peek(descriptor.key).filter(|entry| entry.clock == self.allowance(descriptor).clock)
+        self.table.peek(descriptor.budget()).filter(|entry| entry.clock == self.allowance(descriptor).clock)
     }
 
     fn account(&self, descriptor: &Descriptor) -> Cow<'_, Account> {
@@ -160,7 +161,7 @@ impl Budgets {
             }
             change(entry, Request { limit: &allowance.limit, now, cost })
         };
-        let result = self.table.update(descriptor.key, || Entry::fresh(&allowance), change);
+        let result = self.table.update(descriptor.budget(), || Entry::fresh(&allowance), change);
         self.make_room(now);
         result
     }
@@ -178,7 +179,7 @@ impl Budgets {
     }
 
     pub fn wait_behind_held(&self, descriptor: &Descriptor, now: u64) -> u64 {
-        let Some(&(mut held)) = self.held.get(&descriptor.key) else { return self.wait(descriptor, now) };
+        let Some(&(mut held)) = self.held.get(&descriptor.budget()) else { return self.wait(descriptor, now) };
         let (mut account, request) = (self.account(descriptor).into_owned(), self.request(descriptor, now));
         while held > 0 {
             let part = Request { cost: held.min(request.limit.capacity), ..request };
@@ -189,12 +190,12 @@ impl Budgets {
     }
 
     pub fn hold(&mut self, descriptor: &Descriptor) {
-        *self.held.entry(descriptor.key).or_default() += descriptor.cost;
+        *self.held.entry(descriptor.budget()).or_default() += descriptor.cost;
     }
 
     pub fn release(&mut self, descriptor: &Descriptor) {
-        let left = self.held.remove(&descriptor.key).unwrap_or(0).saturating_sub(descriptor.cost);
-        self.held.extend((left > 0).then_some((descriptor.key, left)));
+        let left = self.held.remove(&descriptor.budget()).unwrap_or(0).saturating_sub(descriptor.cost);
+        self.held.extend((left > 0).then_some((descriptor.budget(), left)));
     }
 
     /// The budget as it stands, for a descriptor that spends nothing.
@@ -308,6 +309,7 @@ impl Budgets {
             evicted_keys: self.evicted,
             bans: self.running_bans(now).count() as u64,
             bans_started: self.bans_started,
+            invalid_tokens: matches!(rule.key, Key::Claim(..)).then_some(self.invalid_tokens),
         };
         Rule {
             name: rule.name.to_string(),

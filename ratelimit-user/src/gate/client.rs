@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use hyper::{HeaderMap, header::HeaderName};
+use super::http::Headers;
 
-pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub const FORWARDED_FOR: &str = "x-forwarded-for";
 
 /// Some proxies add the port, or brackets.
 pub fn parse(hop: &[u8]) -> Option<IpAddr> {
@@ -16,10 +16,8 @@ pub fn parse(hop: &[u8]) -> Option<IpAddr> {
 
 /// Each proxy appends the address that it heard from, so an entry is as good as the hop on its right. The client is
 /// the first from the right that is not trusted. What is further left, it may have written itself.
-pub fn address(headers: &HeaderMap, peer: IpAddr, is_trusted: impl Fn(IpAddr) -> bool) -> IpAddr {
-    let lines = headers.get_all(FORWARDED_FOR).into_iter().rev();
-    let hops = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
-    let mut hops = hops.filter(|hop| !hop.trim_ascii().is_empty());
+pub fn address(headers: Headers, peer: IpAddr, is_trusted: impl Fn(IpAddr) -> bool) -> IpAddr {
+    let mut hops = headers.items(FORWARDED_FOR).rev();
     let mut client = peer;
     while is_trusted(client)
         && let Some(earlier) = hops.next().and_then(parse)

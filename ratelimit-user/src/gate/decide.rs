@@ -103,11 +103,11 @@ impl Case {
     }
 
     fn charge(&self) -> Charge {
-        let Descriptor { rule, key, cost, .. } = &self.descriptor;
+        let Descriptor { rule, cost, .. } = &self.descriptor;
         let quota = self.descriptor.quota();
         Charge {
             rule: rule.name.clone(),
-            key: *key,
+            key: self.descriptor.budget(),
             algorithm: quota.algorithm,
             rate: quota.rate,
             capacity: quota.capacity(1),

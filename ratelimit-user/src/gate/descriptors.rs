@@ -2,16 +2,15 @@
 
 use std::{cell::LazyCell, net::IpAddr, sync::Arc};
 
-use hyper::{
-    HeaderMap, Method, Request,
-    header::{AUTHORIZATION, HeaderName, HeaderValue},
-};
+use http::{HeaderName, header::AUTHORIZATION};
 
 use super::{
     client,
     config::{GateRule, Key, Section},
     fault::Fault,
-    path, token,
+    http::{Headers, Request},
+    path,
+    token::{self, TokenError},
 };
 use crate::{
     config::{Addresses, Config, Quota},
@@ -21,10 +20,8 @@ use crate::{
 
 /// A proxy sets one of each pair and passes on the other as the client sent it. So a rule applies if either matches,
 /// and a forged one can only cost its sender.
-pub static URI_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-forwarded-uri"), HeaderName::from_static("x-original-uri")];
-static METHOD_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-original-method")];
+pub const URI_HEADERS: [&str; 2] = ["x-forwarded-uri", "x-original-uri"];
+const METHOD_HEADERS: [&str; 2] = ["x-forwarded-method", "x-original-method"];
 
 /// The part of a config that the gate reads.
 #[derive(Default)]
@@ -46,6 +43,8 @@ pub struct Descriptor {
     /// Zero for the rule's own quota.
     pub tier: usize,
     pub key: Digest,
+    /// Whether it spends the key's second budget, which is for CORS preflights.
+    is_preflight: bool,
     pub address: Option<ClientAddress>,
     pub cost: u64,
 }
@@ -61,11 +60,16 @@ pub struct ClientAddress {
 impl Descriptor {
     fn new(rule: &Arc<GateRule>, key: Digest, ip: Option<IpAddr>) -> Self {
         let tier = rule.tiers.iter().position(|tier| tier.lists(key, ip)).map_or(0, |index| index + 1);
-        Self { rule: rule.clone(), tier, key, address: None, cost: rule.quota.cost.into() }
+        Self { rule: rule.clone(), tier, key, is_preflight: false, address: None, cost: rule.quota.cost.into() }
     }
 
     pub fn quota(&self) -> Quota {
         self.tier.checked_sub(1).map_or(self.rule.quota, |index| self.rule.tiers[index].quota)
+    }
+
+    /// Names the budget that it spends. Nobody can find a key whose digest is the complement of another's.
+    pub fn budget(&self) -> Digest {
+        if self.is_preflight { Digest(self.key.0.map(|byte| !byte)) } else { self.key }
     }
 
     pub fn can_be_banned(&self) -> bool {
@@ -122,18 +126,24 @@ impl Settings {
     }
 
     /// For a request that a proxy describes. `peer` is who asks.
-    pub fn descriptors<B>(&self, request: &Request<B>, peer: IpAddr, client: IpAddr) -> Result<Vec<Descriptor>, Fault> {
-        let headers = request.headers();
-        let paths = LazyCell::new(|| path::readings(values(headers, &URI_HEADERS)));
+    pub fn descriptors(
+        &self,
+        request: &Request,
+        peer: IpAddr,
+        client: IpAddr,
+        on_bad_token: impl Fn(&GateRule, TokenError),
+    ) -> Result<Vec<Descriptor>, Fault> {
+        let paths = LazyCell::new(|| path::readings(values(request.headers, &URI_HEADERS)));
         let mut descriptors = Vec::new();
         for rule in self.rules.iter().filter(|rule| has_method(rule, request)) {
             if rule.paths.as_ref().is_some_and(|prefixes| !path::any_under(&paths, prefixes)) {
                 continue;
             }
-            match self.descriptor(rule, headers, client, self.is_proxy(peer)) {
+            let is_preflight = !rule.counts_preflights && is_preflight(request);
+            match self.descriptor(rule, request.headers, peer, client, &on_bad_token) {
                 // A dry run must not turn a request away, even a bad one.
                 Err(_) if rule.dry_run => {}
-                descriptor => descriptors.extend(descriptor?),
+                descriptor => descriptors.extend(descriptor?.map(|each| Descriptor { is_preflight, ..each })),
             }
         }
         Ok(descriptors)
@@ -142,9 +152,10 @@ impl Settings {
     fn descriptor(
         &self,
         rule: &Arc<GateRule>,
-        headers: &HeaderMap,
+        headers: Headers,
+        peer: IpAddr,
         client: IpAddr,
-        from_proxy: bool,
+        on_bad_token: impl Fn(&GateRule, TokenError),
     ) -> Result<Option<Descriptor>, Fault> {
         let keyed = |key: &[u8]| Descriptor::new(rule, Digest::of(key), None);
         let descriptor = match &rule.key {
@@ -153,13 +164,14 @@ impl Settings {
                 sole_value(headers, name)?.map(|value| header_key(name, value)).filter(|key| !key.is_empty()).map(keyed)
             }
             Key::Claim(name, verifier) => sole_value(headers, &AUTHORIZATION)?
-                .and_then(|value| token::claim(token::without_scheme(value), verifier, name))
+                .map(|value| token::claim(token::without_scheme(value), verifier, name))
+                .and_then(|claim| claim.map_err(|why| on_bad_token(rule, why)).ok())
                 .map(|key| keyed(key.as_bytes())),
             Key::Global => Some(keyed(b"")),
             Key::App => None,
         };
         let Some(descriptor) = descriptor else { return Ok(None) };
-        let Some(name) = rule.cost_header.as_ref().filter(|_| from_proxy) else { return Ok(Some(descriptor)) };
+        let Some(name) = rule.cost_header.as_ref().filter(|_| self.is_proxy(peer)) else { return Ok(Some(descriptor)) };
         let Some(text) = sole_value(headers, name)? else { return Ok(Some(descriptor)) };
         let cost = str::from_utf8(text).ok().and_then(|text| text.parse::<u64>().ok());
         let cost = cost.ok_or_else(|| Fault::Malformed(format!("the header {name} must be a whole number")))?;
@@ -169,30 +181,40 @@ impl Settings {
     }
 }
 
-fn values<'a>(headers: &'a HeaderMap, names: &'a [HeaderName]) -> impl Iterator<Item = &'a [u8]> {
-    names.iter().flat_map(|name| headers.get_all(name)).map(HeaderValue::as_bytes)
+fn values<'a>(headers: Headers<'a>, names: &'a [&str]) -> impl Iterator<Item = &'a [u8]> {
+    names.iter().flat_map(move |name| headers.all(name))
 }
 
-fn has_method<B>(rule: &GateRule, request: &Request<B>) -> bool {
-    let Some(methods) = &rule.methods else { return true };
-    let is = |used: &[u8], method: &Method| used.eq_ignore_ascii_case(method.as_str().as_bytes());
+/// The forwarded methods, or else that of the request to the gate.
+fn methods<'a>(request: &Request<'a>) -> impl Iterator<Item = &'a [u8]> {
+    let mut forwarded = values(request.headers, &METHOD_HEADERS).peekable();
+    let own = forwarded.peek().is_none().then_some(request.method.as_bytes());
+    forwarded.chain(own)
+}
+
+fn has_method(rule: &GateRule, request: &Request) -> bool {
+    let Some(listed) = &rule.methods else { return true };
+    let is = |used: &[u8], method: &str| used.eq_ignore_ascii_case(method.as_bytes());
     // Frameworks answer HEAD with the handler for GET.
-    let is_listed = |used: &[u8]| {
-        methods.iter().any(|method| is(used, method) || (method == Method::GET && is(used, &Method::HEAD)))
-    };
-    let mut forwarded = values(request.headers(), &METHOD_HEADERS).peekable();
-    if forwarded.peek().is_some() { forwarded.any(is_listed) } else { is_listed(request.method().as_str().as_bytes()) }
+    methods(request)
+        .any(|used| listed.iter().any(|method| is(used, method.as_str()) || (method == "GET" && is(used, "HEAD"))))
+}
+
+/// Every method must agree, or a forged one would buy any request a second budget.
+fn is_preflight(request: &Request) -> bool {
+    methods(request).all(|method| method == b"OPTIONS")
+        && request.headers.has("origin")
+        && request.headers.has("access-control-request-method")
 }
 
 /// Two different values are refused, as the application may read either. To CGI, `X_Key` is `X-Key` too.
-fn sole_value<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a [u8]>, Fault> {
-    let dashed = |byte| if byte == b'_' { b'-' } else { byte };
-    let is_named = |other: &HeaderName| {
-        let (name, other) = (name.as_str(), other.as_str());
-        name.len() == other.len() && name.bytes().map(dashed).eq(other.bytes().map(dashed))
+fn sole_value<'a>(headers: Headers<'a>, name: &HeaderName) -> Result<Option<&'a [u8]>, Fault> {
+    let dashed = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    let is_named = |other: &str| {
+        name.as_str().len() == other.len() && name.as_str().bytes().map(dashed).eq(other.bytes().map(dashed))
     };
-    let named = headers.iter().filter(|(other, _)| is_named(other));
-    let mut values = named.map(|(_, value)| value.as_bytes()).filter(|value| !value.is_empty());
+    let named = headers.0.iter().filter(|header| is_named(header.name));
+    let mut values = named.map(|header| header.value).filter(|value| !value.is_empty());
     let first = values.next();
     if values.any(|value| Some(value) != first) {
         return Err(Fault::Malformed(format!("the header {name} has two different values: send one")));

@@ -2,36 +2,44 @@
 
 use std::{net::IpAddr, sync::Once};
 
-use hyper::HeaderMap;
 use tracing::warn;
 
 use super::{
     client::FORWARDED_FOR,
     descriptors::{Settings, URI_HEADERS},
+    http::Headers,
 };
 
 pub struct Hints {
     untrusted_proxy: Once,
     no_path: Once,
+    bad_signature: Once,
 }
 
 impl Default for Hints {
     fn default() -> Self {
-        Self { untrusted_proxy: Once::new(), no_path: Once::new() }
+        Self { untrusted_proxy: Once::new(), no_path: Once::new(), bad_signature: Once::new() }
     }
 }
 
 impl Hints {
-    pub fn look_at(&self, settings: &Settings, headers: &HeaderMap, peer: IpAddr) {
-        if !settings.is_proxy(peer) && headers.contains_key(FORWARDED_FOR) {
+    pub fn look_at(&self, settings: &Settings, headers: Headers, peer: IpAddr) {
+        if !settings.is_proxy(peer) && headers.has(FORWARDED_FOR) {
             self.untrusted_proxy.call_once(|| {
                 warn!("{peer} forwards addresses but is not in trusted_proxies, so all its requests count as its own")
             });
         }
-        if !URI_HEADERS.iter().any(|name| headers.contains_key(name))
-            && settings.rules.iter().any(|rule| rule.paths.is_some())
-        {
+        if !URI_HEADERS.iter().any(|name| headers.has(name)) && settings.rules.iter().any(|rule| rule.paths.is_some()) {
             self.no_path.call_once(|| warn!("{peer} sends no X-Forwarded-Uri, so rules see its requests' path as /"));
         }
+    }
+
+    pub fn saw_bad_signature(&self, rule: &str) {
+        self.bad_signature.call_once(|| {
+            warn!(
+                "gate rule {rule:?} could not verify a token, and so did not limit it: if `status` counts many such \
+                 tokens, check the rule's JWT secret or public key"
+            )
+        });
     }
 }

@@ -25,6 +25,13 @@ impl Status {
                 own.requests.by_verdict().map(|(verdict, count)| (vec![labels[0], ("verdict", verdict)], count))
             }),
         )?;
+        out.counters(
+            "gate_invalid_tokens",
+            "Requests that a JWT rule did not limit, as their token gave it no key.",
+            rules().filter_map(|(labels, _, own)| Some((labels[0], own.invalid_tokens?))).flat_map(|(rule, tokens)| {
+                tokens.by_reason().map(|(reason, count)| (vec![rule, ("reason", reason)], count))
+            }),
+        )?;
         out.gauges(
             "gate_rule_rate",
             "A key's limit, per second.",

@@ -1,6 +1,6 @@
 //! The HTTP gate: a proxy or an application asks whether a request may pass.
 //!
-//! A request goes through `server`, `routes`, `descriptors` (which rules, whose budgets), `decide` and `reply`.
+//! A request goes through `server`, `http`, `routes`, `descriptors` (which rules, whose budgets), `decide` and `reply`.
 
 mod account;
 mod address_bans;
@@ -12,6 +12,7 @@ mod decide;
 mod descriptors;
 mod fault;
 mod hints;
+mod http;
 mod metrics;
 mod path;
 mod reply;

@@ -20,7 +20,7 @@ pub fn any_under(paths: &Readings, prefixes: &[PathPrefix]) -> bool {
 /// With no target, the path is `/`.
 pub fn readings<'a>(targets: impl Iterator<Item = &'a [u8]>) -> Readings<'a> {
     let mut readings = Vec::new();
-    for path in targets.map(path_of) {
+    for path in targets.map(of) {
         let is_plain = path.starts_with(b"/")
             && !path.iter().any(|byte| b"%;\\".contains(byte))
             && !path.windows(2).any(|pair| matches!(pair, b"//" | b"/."));
@@ -51,7 +51,7 @@ fn before<'a>(text: &'a [u8], ends: &[u8]) -> &'a [u8] {
 }
 
 /// Drops the query, and the scheme and host of an absolute URL.
-fn path_of(target: &[u8]) -> &[u8] {
+pub fn of(target: &[u8]) -> &[u8] {
     let target = before(target, b"?#");
     let scheme = before(target, b":/");
     match target[scheme.len()..].strip_prefix(b"://") {

@@ -3,27 +3,22 @@
 use std::{
     net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
 };
 
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::{Method, Request, StatusCode, body::Body};
+use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
     client,
     config::{GateRule, Key},
-    descriptors::Settings,
+    descriptors::{Descriptor, Settings},
     fault::Fault,
-    reply::{Reply, with_json},
+    http::{Request, Response},
+    path,
     state::Gate,
 };
 use crate::units::{Prefix, join};
-
-/// For a request's head, and again for its body.
-pub const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_BODY: usize = 16 * 1024;
 
 /// What an application sends.
 struct Call {
@@ -32,74 +27,81 @@ struct Call {
     cost: Option<u64>,
 }
 
+/// What is left to do once a request has been read.
+enum Work {
+    Check(IpAddr, Vec<Descriptor>),
+    /// With what remains to a key that no budget applies to.
+    Take(Option<IpAddr>, Option<Descriptor>, u64),
+    Respond(Response),
+}
+
+pub fn needs_body(target: &str) -> bool {
+    path::of(target.as_bytes()).starts_with(b"/v1/")
+}
+
 impl Gate {
-    pub(super) async fn answer<B>(&self, request: Request<B>, peer: IpAddr) -> Reply
-    where
-        B: Body<Error: std::error::Error + Send + Sync + 'static>,
-    {
-        let settings = self.settings();
-        let is_for_nginx = request.uri().path() == "/auth-request";
-        let answer = match request.uri().path() {
-            "/check" | "/auth-request" => self.check(&settings, request, peer).await,
-            "/v1/take" => async { self.take(&settings, read_call(&settings, request, peer).await?).await }.await,
-            "/v1/unban" => read_call(&settings, request, peer).await.map(|call| self.unban(&settings, &call)),
-            "/healthz" => Ok(Reply::default()),
+    /// Reads the request at once, so that one which has to wait holds no buffer.
+    pub(super) fn answer<'a>(&'a self, request: Request, peer: IpAddr) -> impl Future<Output = Response> + use<'a> {
+        let (settings, route) = (self.settings(), path::of(request.target.as_bytes()));
+        let work = match route {
+            b"/check" | b"/auth-request" => self.check(&settings, &request, peer),
+            b"/v1/take" => read_call(&settings, request, peer).and_then(|call| take(&settings, call)),
+            b"/v1/unban" => read_call(&settings, request, peer).map(|call| self.unban(&settings, &call)),
+            b"/healthz" => Ok(Work::Respond(Response::default())),
             _ => Err(Fault::UnknownRoute),
         };
-        let mut reply = answer.unwrap_or_else(|fault| {
-            self.invalid.fetch_add(1, Relaxed);
-            fault.reply()
-        });
-        // To nginx any other status is a failure of the gate's.
-        if is_for_nginx && !reply.status().is_success() {
-            *reply.status_mut() = StatusCode::FORBIDDEN;
+        let is_for_nginx = route == b"/auth-request";
+        async move {
+            let (client, descriptors, unlimited) = match work {
+                Ok(Work::Check(client, descriptors)) => (Some(client), descriptors, None),
+                Ok(Work::Take(client, descriptor, unlimited)) => (client, Vec::from_iter(descriptor), Some(unlimited)),
+                Ok(Work::Respond(response)) => return response,
+                Err(fault) => {
+                    self.invalid.fetch_add(1, Relaxed);
+                    return adapted(fault.response(), is_for_nginx);
+                }
+            };
+            let decision = self.decide(&settings, client, descriptors).await;
+            adapted(unlimited.map_or_else(|| decision.for_proxy(), |all| decision.for_application(all)), is_for_nginx)
         }
-        reply
     }
 
-    async fn check<B>(&self, settings: &Settings, request: Request<B>, peer: IpAddr) -> Result<Reply, Fault> {
-        let client = client::address(request.headers(), peer, |ip| settings.is_proxy(ip));
-        self.hints.look_at(settings, request.headers(), peer);
-        let descriptors = settings.descriptors(&request, peer, client)?;
-        drop(request);
-        Ok(self.decide(settings, Some(client), descriptors).await.for_proxy())
+    fn check(&self, settings: &Settings, request: &Request, peer: IpAddr) -> Result<Work, Fault> {
+        let client = client::address(request.headers, peer, |ip| settings.is_proxy(ip));
+        self.hints.look_at(settings, request.headers, peer);
+        let descriptors = settings.descriptors(request, peer, client, |rule, why| self.count_bad_token(rule, why))?;
+        Ok(Work::Check(client, descriptors))
     }
 
-    async fn take(&self, settings: &Settings, Call { rule, key, cost }: Call) -> Result<Reply, Fault> {
-        let (client, descriptor) = settings.named_descriptor(&rule, &key);
-        let descriptor =
-            descriptor.map(|descriptor| descriptor.costing(cost.unwrap_or(rule.quota.cost.into()))).transpose()?;
-        Ok(self.decide(settings, client, Vec::from_iter(descriptor)).await.for_application(rule.quota.capacity(1)))
-    }
-
-    fn unban(&self, settings: &Settings, call: &Call) -> Reply {
+    fn unban(&self, settings: &Settings, call: &Call) -> Work {
         let (_, descriptor) = settings.named_descriptor(&call.rule, &call.key);
         let lifted = descriptor.is_some_and(|descriptor| self.lift(&call.rule.name, descriptor.key));
-        with_json(Reply::default(), &json!({ "lifted": lifted }))
+        Work::Respond(Response::default().with_json(&json!({ "lifted": lifted })))
     }
 }
 
-async fn read_call<B>(settings: &Settings, request: Request<B>, peer: IpAddr) -> Result<Call, Fault>
-where
-    B: Body<Error: std::error::Error + Send + Sync + 'static>,
-{
+/// To nginx any other status is a failure of the gate's.
+fn adapted(response: Response, is_for_nginx: bool) -> Response {
+    let status = if is_for_nginx && !response.status.is_success() { StatusCode::FORBIDDEN } else { response.status };
+    Response { status, ..response }
+}
+
+fn take(settings: &Settings, Call { rule, key, cost }: Call) -> Result<Work, Fault> {
+    let (client, descriptor) = settings.named_descriptor(&rule, &key);
+    let descriptor = descriptor.map(|descriptor| descriptor.costing(cost.unwrap_or(rule.quota.cost.into())));
+    Ok(Work::Take(client, descriptor.transpose()?, rule.quota.capacity(1)))
+}
+
+fn read_call(settings: &Settings, request: Request, peer: IpAddr) -> Result<Call, Fault> {
     // A proxy that passes a stranger's call on does not vouch for it.
     let is_trusted = |ip| settings.trusted_callers.covers(Prefix::from(ip));
-    if !is_trusted(client::address(request.headers(), peer, is_trusted)) {
+    if !is_trusted(client::address(request.headers, peer, is_trusted)) {
         return Err(Fault::Stranger);
     }
-    if request.method() != Method::POST {
+    if request.method != "POST" {
         return Err(Fault::NotPost);
     }
-    if request.body().size_hint().lower() > MAX_BODY as u64 {
-        return Err(Fault::TooLarge(MAX_BODY));
-    }
-    match tokio::time::timeout(PATIENCE, Limited::new(request.into_body(), MAX_BODY).collect()).await {
-        Ok(Ok(body)) => parse_call(settings, &body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Fault::TooLarge(MAX_BODY)),
-        Ok(Err(_)) => Err(Fault::Malformed("the body was cut short".into())),
-        Err(_) => Err(Fault::TooSlow(PATIENCE)),
-    }
+    parse_call(settings, &request.body?)
 }
 
 fn parse_call(settings: &Settings, body: &[u8]) -> Result<Call, Fault> {

@@ -14,10 +14,11 @@ use ratelimit_common::ban::Ban;
 use super::{
     address_bans::AddressBans,
     budgets::Budgets,
-    config::Section,
+    config::{GateRule, Section},
     descriptors::Settings,
     hints::Hints,
     status::{Requests, Rule, Status},
+    token::TokenError,
 };
 use crate::{config::Config, policy::requests::Cluster, units::Prefix};
 
@@ -86,6 +87,20 @@ impl Gate {
         let _old_settings = std::mem::replace(&mut *current, settings);
         // Freeing what is left over takes a while.
         drop((current, state));
+    }
+
+    pub(super) fn count_bad_token(&self, rule: &GateRule, why: TokenError) {
+        if why == TokenError::Signature {
+            self.hints.saw_bad_signature(&rule.name);
+        }
+        let (mut state, _) = self.state();
+        let Some(Budgets { invalid_tokens, .. }) = state.rules.get_mut(&rule.name) else { return };
+        *match why {
+            TokenError::Malformed => &mut invalid_tokens.malformed,
+            TokenError::Signature => &mut invalid_tokens.signature,
+            TokenError::Expired => &mut invalid_tokens.expired,
+            TokenError::NoClaim => &mut invalid_tokens.no_claim,
+        } += 1;
     }
 
     pub fn snapshot(&self) -> (Status, Vec<Rule>) {

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{observe, units::Rate};
+use crate::{
+    observe,
+    units::{Rate, join},
+};
 
 /// A rule of either layer.
 pub type Rule = observe::Rule<RuleStatus>;
@@ -32,8 +35,11 @@ impl Status {
         lines.extend(rules.iter().filter_map(|rule| {
             let own = rule.gate.as_ref()?;
             let bans = if own.bans == 0 { String::new() } else { format!(", {} under a ban", own.bans) };
+            let invalid = own.invalid_tokens.iter().flat_map(InvalidTokens::by_reason).filter(|&(_, count)| count > 0);
+            let invalid = join(invalid.map(|(reason, count)| format!("{count} {reason}")));
+            let tokens = if invalid.is_empty() { invalid } else { format!("; invalid tokens, not limited: {invalid}") };
             Some(format!(
-                "gate rule {}: {}, by {}: {}; {}; {} keys{bans}",
+                "gate rule {}: {}, by {}: {}; {}; {} keys{bans}{tokens}",
                 rule.name,
                 rule.matches,
                 own.key,
@@ -87,4 +93,24 @@ pub struct RuleStatus {
     /// In force under this rule alone.
     pub bans: u64,
     pub bans_started: u64,
+    /// Only for a rule that is keyed by a JWT's claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub invalid_tokens: Option<InvalidTokens>,
+}
+
+/// Requests that a rule did not limit, as their token gave it no key.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InvalidTokens {
+    pub malformed: u64,
+    pub signature: u64,
+    pub expired: u64,
+    pub no_claim: u64,
+}
+
+impl InvalidTokens {
+    pub fn by_reason(&self) -> [(&'static str, u64); 4] {
+        let Self { malformed, signature, expired, no_claim } = *self;
+        [("malformed", malformed), ("signature", signature), ("expired", expired), ("no_claim", no_claim)]
+    }
 }

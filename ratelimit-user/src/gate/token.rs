@@ -1,5 +1,6 @@
 //! Bearer tokens, and the claims of those that are JWTs.
 
+use jsonwebtoken::errors::ErrorKind;
 use serde_json::Value;
 
 use super::config::Verifier;
@@ -12,14 +13,30 @@ pub fn without_scheme(value: &[u8]) -> &[u8] {
     value.iter().position(u8::is_ascii_whitespace).map_or(value, |space| value[space..].trim_ascii())
 }
 
+/// Why a token has no claim.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TokenError {
+    /// It is no JWT.
+    Malformed,
+    /// It is forged, or signed with another key or algorithm.
+    Signature,
+    Expired,
+    NoClaim,
+}
+
 /// The claim's text, if the token is genuine and has not expired. `name` may be a path, such as `org.id`.
-pub fn claim(token: &[u8], verifier: &Verifier, name: &str) -> Option<String> {
-    let token = canonical(str::from_utf8(token).ok()?)?;
-    let claims = jsonwebtoken::decode::<Value>(&token, &verifier.key, &verifier.validation).ok()?.claims;
-    match claims.get(name).or_else(|| name.split('.').try_fold(&claims, |within, step| within.get(step)))? {
-        Value::String(text) if !text.is_empty() => Some(text.clone()),
-        Value::Number(number) => Some(number.to_string()),
-        _ => None,
+pub fn claim(token: &[u8], verifier: &Verifier, name: &str) -> Result<String, TokenError> {
+    let token = str::from_utf8(token).ok().and_then(canonical).ok_or(TokenError::Malformed)?;
+    let decoded = jsonwebtoken::decode::<Value>(&token, &verifier.key, &verifier.validation);
+    let claims = decoded.map(|decoded| decoded.claims).map_err(|error| match error.kind() {
+        ErrorKind::ExpiredSignature => TokenError::Expired,
+        ErrorKind::InvalidSignature | ErrorKind::InvalidAlgorithm => TokenError::Signature,
+        _ => TokenError::Malformed,
+    })?;
+    match claims.get(name).or_else(|| name.split('.').try_fold(&claims, |within, step| within.get(step))) {
+        Some(Value::String(text)) if !text.is_empty() => Ok(text.clone()),
+        Some(Value::Number(number)) => Ok(number.to_string()),
+        _ => Err(TokenError::NoClaim),
     }
 }
 

@@ -116,3 +116,47 @@ fn a_public_key_verifies_tokens_and_is_no_shared_secret() {
         assert!(limit_for(&bearer(Algorithm::HS256, &EncodingKey::from_secret(&public), "u")).is_none(), "{kind}");
     }
 }
+
+#[test]
+fn a_key_that_can_verify_no_token_fails_check_and_the_daemon_warns() {
+    let sandbox = Sandbox::enter();
+    let config = rule("key = 'jwt:sub'; jwt_public_key_file = 'public'");
+    let make = |kind: &str, form: &str| {
+        sh(&format!(
+            "openssl genpkey -algorithm {kind} | openssl pkey -pubout {form} -out {:?}",
+            sandbox.path("public")
+        ))
+    };
+    let curve = |name| format!("EC -pkeyopt ec_paramgen_curve:{name}");
+    for (kind, form, words) in [
+        (curve("P-521"), "", "other than P-256"),
+        (curve("secp256k1"), "", "other than P-256"),
+        (curve("brainpoolP256r1"), "", "other than P-256"),
+        (curve("P-256"), "-ec_conv_form compressed", "compressed"),
+        (curve("secp256k1"), "-ec_param_enc explicit", "name its curve"),
+        ("RSA -pkeyopt rsa_keygen_bits:1024".into(), "", "1024 bits"),
+        ("RSA -pkeyopt rsa_keygen_pubexp:0x400000001".into(), "", "exponent"),
+    ] {
+        make(&kind, form);
+        validate(&sandbox, &config).fails(2, &["limits nothing", "public", words]);
+        let daemon = start(&sandbox, &config);
+        daemon.process.await_log(words);
+        assert!(daemon.run("reload").stderr.contains(words));
+    }
+    make(&curve("P-384"), "");
+    validate(&sandbox, &config).ok();
+}
+
+#[test]
+fn tokens_that_fail_are_counted_and_the_first_is_logged() {
+    let sandbox = Sandbox::enter();
+    sandbox.write("secret", "rotated");
+    let config = format!("metrics = '127.0.0.1:9715'\n{}", rule("key = 'jwt:sub'; jwt_secret_file = 'secret'"));
+    let daemon = start(&sandbox, &config);
+    let stale = bearer(Algorithm::HS256, &EncodingKey::from_secret(b"old"), "u");
+    assert_eq!([&stale, &stale, "Authorization: Bearer x", "X: y"].map(limit_for), [None, None, None, None]);
+    assert!(daemon.run("status").ok().contains("invalid tokens, not limited: 1 malformed, 2 signature"));
+    let metrics = ratelimit_tests::http_get("127.0.0.1:9715", "/metrics");
+    assert!(metrics.contains(r#"ratelimit_gate_invalid_tokens_total{rule="a",reason="signature"} 2"#), "{metrics}");
+    assert_eq!(daemon.process.log().matches("could not verify a token").count(), 1);
+}

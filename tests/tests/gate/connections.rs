@@ -1,12 +1,12 @@
 //! Real connections: many at once, delayed, slow, oversized and from strangers.
 
 use std::{
-    io::{Read, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     time::{Duration, Instant},
 };
 
-use ratelimit_tests::{PATIENCE, Sandbox};
+use ratelimit_tests::{Daemon, PATIENCE, Sandbox};
 
 use crate::{
     GATE,
@@ -84,6 +84,85 @@ fn oversized_and_malformed_requests_get_an_answer() {
     assert_eq!(Answer::read(sending(&chunked)).status, 413);
     assert_eq!(Answer::read(sending("\x16\x03\x01 hello\r\n\r\n")).status, 400);
     assert_eq!(["GET /v1/take", "GET /"].map(|request| send(GATE, request, &[], "").status), [405, 404]);
+}
+
+#[test]
+fn requests_are_told_apart_however_they_are_framed_and_split() {
+    let sandbox = Sandbox::enter();
+    let _daemon = start(&sandbox, CONFIG);
+    let call = r#"{"rule":"a","key":"k"}"#;
+    let requests = [
+        format!("POST /v1/take?x HTTP/1.1\r\ncontent-length: 22\r\n\r\n{call}"),
+        format!(
+            "POST /v1/take HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n2;x=y\r\n{}\r\n14\r\n{}\r\n0\r\nT: 1\r\n\r\n",
+            &call[..2],
+            &call[2..]
+        ),
+        "HEAD /v1/take HTTP/1.1\r\n\r\n".into(),
+        format!("GET http://gate/healthz HTTP/1.0\r\nConnection: Keep-Alive\r\nX: {}\r\n\r\n", "x".repeat(5000)),
+        format!("POST /v1/take HTTP/1.1\r\nContent-Length: 22\r\nConnection: close\r\n\r\n{call}"),
+        "GET /healthz HTTP/1.1\r\n\r\n".into(),
+    ]
+    .concat();
+    for (round, size) in [requests.len(), 7].into_iter().enumerate() {
+        let mut stream = sending("");
+        stream.set_nodelay(true).unwrap();
+        requests.as_bytes().chunks(size).for_each(|part| _ = stream.write_all(part));
+        let lines = Vec::from_iter(BufReader::new(stream).lines().map(Result::unwrap));
+        let starts = Vec::from_iter(lines.iter().filter(|line| line.starts_with(['H', '{'])).map(|line| &line[..12]));
+        let (ok, json) = ("HTTP/1.1 200", r#"{"allowed":t"#);
+        assert_eq!(starts, [ok, json, ok, json, "HTTP/1.1 405", "HTTP/1.0 200", ok, json]);
+        assert!(lines.last().unwrap().contains(&format!(r#""remaining":{}"#, 97 - 3 * round)));
+    }
+
+    let mut polite =
+        sending("POST /v1/take HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 22\r\nConnection: close\r\n\r\n");
+    let mut interim = [0; 25];
+    polite.read_exact(&mut interim).unwrap();
+    assert_eq!(&interim, b"HTTP/1.1 100 Continue\r\n\r\n");
+    polite.write_all(call.as_bytes()).unwrap();
+    assert_eq!(Answer::read(polite).json()["remaining"], 93);
+
+    // The body that it announces never comes, so nothing after the head can be taken for a request.
+    assert_eq!(Answer::read(sending("POST /check HTTP/1.1\r\nContent-Length: 5\r\n\r\n")).status, 200);
+    for framing in [
+        "Content-Length: 1\r\nContent-Length: 2\r\n",
+        "Content-Length: +1\r\n",
+        "Content-Length:\r\n",
+        "Transfer-Encoding: chunked, gzip\r\n",
+        "Transfer-Encoding: chunked\r\n\r\n1\r\nxyz",
+    ] {
+        assert_eq!(Answer::read(sending(&format!("POST /v1/take HTTP/1.1\r\n{framing}\r\n"))).status, 400, "{framing}");
+    }
+}
+
+fn peak_kibibytes(daemon: &Daemon) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.process.child.id())).unwrap();
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn large_heads_cost_a_connection_no_memory_once_answered_and_little_while_they_arrive() {
+    const CONNECTIONS: usize = 800;
+    let sandbox = Sandbox::enter();
+    let daemon = start(&sandbox, CONFIG);
+    let unfinished = format!("GET /healthz HTTP/1.1\r\nCookie: {}", "x".repeat(60_000));
+    let answered = |_| {
+        let mut stream = sending(&format!("{unfinished}\r\n\r\n"));
+        assert_ne!(stream.read(&mut [0; 1024]).unwrap(), 0);
+        stream
+    };
+    drop(answered(0));
+    let before = peak_kibibytes(&daemon);
+    let mut idle = Vec::from_iter((0..CONNECTIONS).map(answered));
+    let grown = peak_kibibytes(&daemon) - before;
+    assert!(grown < 4 * CONNECTIONS, "{grown} KiB");
+
+    idle.iter_mut().for_each(|stream| stream.write_all(unfinished.as_bytes()).unwrap());
+    assert_eq!(check("192.0.2.1", "GET /", &[]).status, 200);
+    idle.into_iter().for_each(|stream| assert_eq!(Answer::read(stream).status, 408));
+    let grown = peak_kibibytes(&daemon) - before;
+    assert!(grown < 30 * CONNECTIONS, "{grown} KiB");
 }
 
 #[test]

@@ -38,6 +38,8 @@ fn the_api_example_has_its_five_throttles() {
     let roaming = |n: usize| format!("2001:db8:{n:x}::1");
 
     allows(300, 300.0, |_| check("192.0.2.1", "GET /", &[]));
+    let preflight = ["Origin: https://app.example", "Access-Control-Request-Method: PUT"];
+    allows(300, 300.0, |_| check("192.0.2.1", "OPTIONS /", &preflight));
     allows(1000, 3600.0, |n| check(&roaming(n), "GET /api/items", &["X-API-Key: a"]));
     assert_eq!(check("192.0.2.2", "GET /about", &["X-API-Key: a"]).status, 200);
     let premium = check("192.0.2.2", "GET /api/items", &["X-API-Key: gold"]);

@@ -34,6 +34,7 @@ impl GateRule {
         parts.extend(
             self.tiers.iter().map(|tier| format!("{} listed get {}", tier.entries(), tier.quota.rate.in_words(things))),
         );
+        parts.extend((!self.counts_preflights).then(|| "CORS preflights have a separate budget".into()));
         parts.extend(self.cost_header.as_ref().map(|name| format!("a proxy's {name} can raise the cost")));
         parts.extend(self.max_delay.map(|delay| format!("over that, a request waits up to {delay}")));
         let reach = if self.bans_in_xdp { "altogether" } else { "under this rule" };
@@ -60,9 +61,18 @@ impl Section {
         lines
     }
 
+    /// These fail `check`. A daemon only warns, so that an upgrade does not stop it and its other rules.
+    pub fn unusable_keys(&self) -> Vec<String> {
+        let unusable = |rule: &GateRule| {
+            let Key::Claim(_, verifier) = &rule.key else { return None };
+            Some(format!("gate rule {:?} limits nothing, as no token can be verified: {}", rule.name, verifier.flaw()?))
+        };
+        self.rules.iter().filter_map(unusable).collect()
+    }
+
     pub fn warnings(&self, policy: &Policy) -> Vec<String> {
         let config = &policy.config;
-        let mut warnings = Vec::new();
+        let mut warnings = self.unusable_keys();
         if self.rules.is_empty() {
             warnings.push("the gate has no [[gate.rule]], so it refuses only banned addresses".into());
         }

@@ -6,26 +6,18 @@ use std::{
 };
 
 use jsonwebtoken::{Algorithm::*, DecodingKey, Validation};
-use rustls_pki_types::pem::{PemObject, SectionKind};
-use spki::{
-    ObjectIdentifier, SubjectPublicKeyInfoRef,
-    der::{Decode, asn1::SequenceRef},
-};
 
+use super::public_key::{self, Keyed};
 use crate::config::values::read_text;
 
 /// RFC 7518, section 3.2.
 const MIN_SECRET_BYTES: usize = 32;
 
-// jsonwebtoken can tell these apart too, but only with eight more crates to build.
-const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
-const EC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
-const ED25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
-
 pub struct Verifier {
     file: PathBuf,
     pub key: DecodingKey,
     pub validation: Validation,
+    flaw: Option<String>,
 }
 
 /// A rotated secret does not count as changing the rule.
@@ -41,14 +33,12 @@ impl fmt::Debug for Verifier {
     }
 }
 
-type Keyed = (DecodingKey, Vec<jsonwebtoken::Algorithm>);
-
 impl Verifier {
     /// `files` are the secret and the public key, of which one must be given.
     pub(super) fn read(files: [Option<PathBuf>; 2], warnings: &mut Vec<String>) -> Result<Self, String> {
-        let ((key, algorithms), file) = match files {
+        let (Keyed { key, algorithms, flaw }, file) = match files {
             [Some(file), None] => (secret(&file, warnings)?, file),
-            [None, Some(file)] => (public_key(&file)?, file),
+            [None, Some(file)] => (public_key::read(&file)?, file),
             [None, None] => return Err("anyone can forge a claim: add jwt_secret_file or jwt_public_key_file".into()),
             [Some(_), Some(_)] => return Err("it has both jwt_secret_file and jwt_public_key_file: keep one".into()),
         };
@@ -56,7 +46,12 @@ impl Verifier {
         let mut validation = Validation::default();
         (validation.algorithms, validation.validate_aud) = (algorithms, false);
         validation.required_spec_claims.clear();
-        Ok(Self { file, key, validation })
+        Ok(Self { file, key, validation, flaw })
+    }
+
+    /// Why it can verify no token.
+    pub fn flaw(&self) -> Option<String> {
+        Some(format!("{} {}", self.file.display(), self.flaw.as_ref()?))
     }
 }
 
@@ -79,36 +74,8 @@ fn secret(file: &Path, warnings: &mut Vec<String>) -> Result<Keyed, String> {
         if secret.contains('\n') {
             warnings.push(format!("{} has several lines, and all of them are the secret", file.display()));
         }
-        return Ok((DecodingKey::from_secret(secret.as_bytes()), vec![HS256, HS384, HS512]));
+        let key = DecodingKey::from_secret(secret.as_bytes());
+        return Ok(Keyed { key, algorithms: vec![HS256, HS384, HS512], flaw: None });
     };
     Err(format!("{} {fault}", file.display()))
-}
-
-fn public_key(file: &Path) -> Result<Keyed, String> {
-    let text = read_text(file, 1)?;
-    // The parser does not know the older label, whose body is the key with nothing around it.
-    let (is_bare, relabelled) = (text.contains("BEGIN RSA PUBLIC KEY"), text.replace("RSA PUBLIC KEY", "PUBLIC KEY"));
-    let lines = relabelled.lines().map(str::trim).collect::<Vec<_>>().join("\n");
-    let key = match <(SectionKind, Vec<u8>)>::from_pem_slice(lines.as_bytes()) {
-        Ok((SectionKind::PublicKey, der)) if is_bare => keyed(RSA, &der),
-        Ok((SectionKind::PublicKey, der)) => SubjectPublicKeyInfoRef::from_der(&der)
-            .ok()
-            .and_then(|info| keyed(info.algorithm.oid, info.subject_public_key.as_bytes()?)),
-        _ => None,
-    };
-    key.filter(|_| !text.contains("PRIVATE KEY-----")).ok_or(format!(
-        "{} is not an RSA, EC or Ed25519 public key in PEM: `openssl pkey -pubout` makes one from a private key",
-        file.display()
-    ))
-}
-
-fn keyed(algorithm: ObjectIdentifier, key: &[u8]) -> Option<Keyed> {
-    match algorithm {
-        RSA if <&SequenceRef>::from_der(key).is_ok() => {
-            Some((DecodingKey::from_rsa_der(key), vec![RS256, RS384, RS512, PS256, PS384, PS512]))
-        }
-        EC => Some((DecodingKey::from_ec_der(key), vec![ES256, ES384])),
-        ED25519 => Some((DecodingKey::from_ed_der(key), vec![EdDSA])),
-        _ => None,
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use hyper::header::HeaderName;
+use http::header::HeaderName;
 
 use super::jwt::Verifier;
 

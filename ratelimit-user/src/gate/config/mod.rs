@@ -3,6 +3,7 @@
 mod describe;
 mod jwt;
 mod key;
+mod public_key;
 mod rule;
 mod section;
 mod tier;

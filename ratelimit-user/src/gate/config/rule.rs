@@ -3,7 +3,7 @@
 use std::{path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 use clap::ValueEnum;
-use hyper::{Method, header::HeaderName};
+use http::{Method, header::HeaderName};
 use serde::Deserialize;
 
 use super::{
@@ -29,6 +29,8 @@ pub struct GateRule {
     /// None matches anything.
     pub paths: Option<Vec<PathPrefix>>,
     pub methods: Option<Vec<Method>>,
+    /// False charges CORS preflights to a budget of their own.
+    pub counts_preflights: bool,
     pub key: Key,
     pub quota: Quota,
     pub tiers: Vec<Tier>,
@@ -92,6 +94,7 @@ pub struct GateRuleKeys {
     pub name: String,
     path: Option<Many<PathPrefix>>,
     methods: Option<Many<String>>,
+    preflight: Option<bool>,
     key: Option<String>,
     jwt_secret_file: Option<PathBuf>,
     jwt_public_key_file: Option<PathBuf>,
@@ -161,14 +164,19 @@ impl GateRuleKeys {
         if key == Key::Global && (self.ban.is_some() || !self.tiers.0.is_empty()) {
             return Err("key = \"global\" is one budget for everyone, so it has no tiers and nobody to ban".into());
         }
-        if key == Key::App && (self.path.is_some() || self.methods.is_some() || self.cost_header.is_some()) {
-            return Err("key = \"app\" is only for /v1/take, which has no path, methods or cost_header".into());
+        let for_proxies =
+            [self.path.is_some(), self.methods.is_some(), self.preflight.is_some(), self.cost_header.is_some()];
+        if key == Key::App && for_proxies.contains(&true) {
+            return Err(
+                "key = \"app\" is only for /v1/take, which has no path, methods, preflight or cost_header".into()
+            );
         }
         let methods = listed("methods", self.methods)?;
         Ok(GateRule {
             name: self.name.into(),
             paths: listed("path", self.path)?,
             methods: methods.map(|names| names.iter().map(|name| method(name)).collect()).transpose()?,
+            counts_preflights: self.preflight.unwrap_or(true),
             tiers: self.tiers.check(&key, quota, around)?,
             key,
             quota,

@@ -41,11 +41,11 @@ fn a_ban_of_an_address_holds_everywhere_and_then_follows_the_book() {
     offend(&rig, CLIENT);
     // A copy of the book from before it has heard of the ban.
     rig.gate.set_standing(AddressBans::as_of(1));
-    assert_eq!(rig.check(&[CLIENT]).status(), 429);
+    assert_eq!(rig.check(&[CLIENT]).status, 429);
     let new: Vec<_> = rig.gate.take_new_bans().into_iter().map(|(source, ban, _)| (source, ban.length_ns)).collect();
     assert_eq!(new, [(prefix(CLIENT.1), 2 * SECOND)]);
     rig.gate.set_standing(AddressBans::as_of(2));
-    assert_eq!(rig.check(&[CLIENT]).status(), 200);
+    assert_eq!(rig.check(&[CLIENT]).status, 200);
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn without_xdp_a_ban_stays_with_its_rule() {
     let rig = Rig::new(&login("", "xdp = false"));
     offend(&rig, CLIENT);
     assert!(rig.gate.take_new_bans().is_empty());
-    assert_eq!(rig.check(&[CLIENT]).status(), 200);
+    assert_eq!(rig.check(&[CLIENT]).status, 200);
     rig.advance(SECOND);
     assert_eq!(rig.gate.lift_addresses(prefix("203.0.113.0/24")), [prefix(CLIENT.1)]);
     assert_eq!(offend(&rig, CLIENT), 2);
@@ -68,7 +68,7 @@ fn an_application_lifts_the_ban_of_a_key() {
         [(); 2].map(|()| body(&rig.post("/v1/unban", r#"{"rule":"a","key":"k"}"#))["lifted"] == true),
         [true, false]
     );
-    assert_eq!(rig.check(&[("k", "k"), LOGIN]).status(), 200);
+    assert_eq!(rig.check(&[("k", "k"), LOGIN]).status, 200);
 }
 
 #[test]
@@ -106,6 +106,6 @@ fn a_dry_runs_ban_is_never_enforced() {
         assert!(rig.gate.take_new_bans().is_empty() && rig.gate.key_bans().is_empty());
         rig.advance(SECOND);
         configure(&rig.gate, &login("", ""));
-        assert_eq!(rig.check(&[other, LOGIN]).status(), 200);
+        assert_eq!(rig.check(&[other, LOGIN]).status, 200);
     }
 }

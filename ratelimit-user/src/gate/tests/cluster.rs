@@ -74,14 +74,14 @@ fn a_key_that_is_known_to_be_refused_costs_no_round_trip() {
 
     configure(&rig.gate, &rules(&["name = 'shared', rate = '10/s'"]));
     cluster.will_say(0, 5);
-    assert_eq!(rig.check(&[CLIENT]).status(), 200);
+    assert_eq!(rig.check(&[CLIENT]).status, 200);
 }
 
 #[test]
 fn local_and_shared_rules_are_spent_together_or_not_at_all() {
     let (rig, cluster) = joined(&[LOCAL, SHARED]);
     cluster.will_say(1, 0);
-    assert_eq!(rig.check(&[CLIENT]).status(), 429);
+    assert_eq!(rig.check(&[CLIENT]).status, 429);
     rig.advance(SECOND);
 
     let mut waiting: Vec<_> = (0..2).map(|_| rig.start(&[CLIENT])).collect();
@@ -91,7 +91,7 @@ fn local_and_shared_rules_are_spent_together_or_not_at_all() {
     // One is given up, which frees what was held for it.
     waiting.pop();
     (0..2).for_each(|_| cluster.will_say(0, 5));
-    assert_eq!(poll(&mut waiting[0]).unwrap().status(), 200);
+    assert_eq!(poll(&mut waiting[0]).unwrap().status, 200);
     assert_eq!((rig.passed(&[CLIENT], 5), cluster.calls()), (1, 5));
 }
 
@@ -99,7 +99,7 @@ fn local_and_shared_rules_are_spent_together_or_not_at_all() {
 fn a_refusal_made_here_waits_for_the_shared_budget_too_and_asks_only_once() {
     let (rig, cluster) = joined(&["name = 'local', rate = '1/2s', shared = false", SHARED]);
     cluster.will_say(0, 0);
-    assert_eq!(rig.check(&[CLIENT]).status(), 200);
+    assert_eq!(rig.check(&[CLIENT]).status, 200);
     cluster.will_say(90, 0);
     assert_eq!([(); 3].map(|()| number(&rig.check(&[CLIENT]), "retry-after")), [90; 3]);
     assert_eq!(*cluster.modes.lock().unwrap(), [Mode::Spend, Mode::Peek]);
@@ -131,6 +131,6 @@ fn bans_of_keys_and_their_lifting_reach_another_gate() {
     here.post("/v1/unban", r#"{"rule":"a","key":"k"}"#);
     deliver();
     echoes.will_say(0, 0);
-    assert_eq!(there.check(&[("k", "k")]).status(), 200);
+    assert_eq!(there.check(&[("k", "k")]).status, 200);
     assert!(echoes.news.lock().unwrap().is_empty());
 }

@@ -19,7 +19,7 @@ fn each_algorithm_admits_what_it_promises() {
 #[test]
 fn a_sliding_log_holds_a_long_count_exactly() {
     let rig = Rig::with(&["name = 'a', key = 'app', rate = '20000/m', algorithm = 'sliding-log'"]);
-    let take = |cost| rig.post("/v1/take", &format!(r#"{{"rule":"a","key":"k","cost":{cost}}}"#)).status();
+    let take = |cost| rig.post("/v1/take", &format!(r#"{{"rule":"a","key":"k","cost":{cost}}}"#)).status;
     for _ in 0..2000 {
         assert_eq!(take(10), 200);
         rig.advance(SECOND / 100);
@@ -54,7 +54,7 @@ fn only_a_trusted_proxy_sets_a_cost_and_never_below_the_rules() {
     assert_eq!(["20", "0", "1", ""].map(left), [80, 75, 70, 65]);
     for (cost, error) in [("101", "cost_too_large"), ("-1", "bad_request"), ("1.5", "bad_request")] {
         let reply = rig.check(&[CLIENT, ("x-cost", cost)]);
-        assert_eq!((reply.status().as_u16(), body(&reply)["error"].as_str()), (400, Some(error)));
+        assert_eq!((reply.status.as_u16(), body(&reply)["error"].as_str()), (400, Some(error)));
     }
     let direct = poll(&mut rig.call("192.0.2.9", "/check", &[("x-cost", "50")], "")).unwrap();
     assert_eq!(number(&direct, "x-ratelimit-remaining"), 95);
@@ -76,12 +76,12 @@ fn every_algorithm_queues_up_to_max_delay() {
 fn a_full_queue_refuses_without_spending_or_banning() {
     let rule = "name = 'a', rate = '1/s', over = 'delay', max_delay = '30s', ban = { after = 1, for = '1h' }";
     let rig = Rig::new(&(rules(&[rule]) + "max_queue = 2"));
-    assert_eq!(rig.check(&[CLIENT]).status(), 200);
+    assert_eq!(rig.check(&[CLIENT]).status, 200);
     let mut waiting = [rig.start(&[CLIENT]), rig.start(&[CLIENT])];
     assert!(waiting.iter_mut().all(|call| poll(call).is_none()));
     assert_eq!(rig.gate.snapshot().0.queued, 2);
     assert_eq!([(); 2].map(|()| number(&rig.check(&[CLIENT]), "retry-after")), [3, 3]);
-    assert_eq!(rig.check(&[("x-forwarded-for", "192.0.2.1")]).status(), 200);
+    assert_eq!(rig.check(&[("x-forwarded-for", "192.0.2.1")]).status, 200);
     drop(waiting);
     assert!(poll(&mut rig.start(&[CLIENT])).is_none());
     assert_eq!(rig.gate.snapshot().0.queued, 0);
@@ -91,7 +91,7 @@ fn a_full_queue_refuses_without_spending_or_banning() {
 fn a_dry_run_counts_and_shows_nothing() {
     let rig = Rig::with(&["name = 'a', rate = '2/h', dry_run = true, over = 'delay', cost_header = 'C'"]);
     assert_eq!(rig.passed(&[CLIENT], 5), 5);
-    assert!(rig.check(&[CLIENT, ("c", "junk")]).headers().is_empty());
+    assert!(rig.check(&[CLIENT, ("c", "junk")]).headers.is_empty());
     let requests = rig.rule(0).requests;
     assert_eq!([requests.passed, requests.would_refuse], [2, 3]);
 }
@@ -122,9 +122,9 @@ fn a_flood_of_fresh_keys_stays_in_bounds_and_frees_no_offender() {
     for rate in ["5/h", "1/h"] {
         let rig = Rig::new(&(rules(&[&format!("name = 'a', key = 'header:K', rate = '{rate}'")]) + "max_keys = 100"));
         rig.passed(&[("k", "offender")], 6);
-        (0..10_000).for_each(|n| assert_eq!(rig.check(&[("k", &n.to_string())]).status(), 200));
+        (0..10_000).for_each(|n| assert_eq!(rig.check(&[("k", &n.to_string())]).status, 200));
         assert_eq!([rig.rule(0).tracked_keys, rig.rule(0).evicted_keys], [100, 9901]);
-        assert_eq!(rig.check(&[("k", "offender")]).status(), 429);
+        assert_eq!(rig.check(&[("k", "offender")]).status, 429);
     }
 }
 

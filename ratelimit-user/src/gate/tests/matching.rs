@@ -7,7 +7,7 @@ use super::*;
 use crate::gate::client;
 
 fn applies(rig: &Rig, headers: &[(&str, &str)]) -> bool {
-    rig.check(headers).headers().contains_key("ratelimit")
+    rig.check(headers).headers.contains("ratelimit")
 }
 
 #[test]
@@ -41,6 +41,28 @@ fn a_forged_target_or_method_does_not_hide_the_true_one() {
 }
 
 #[test]
+fn preflights_have_a_budget_of_their_own_which_no_other_request_can_use() {
+    let (origin, asks) = (("origin", "https://app.example"), ("access-control-request-method", "POST"));
+    let [options, post] = ["OPTIONS", "POST"].map(|method| ("x-forwarded-method", method));
+    let posts_of_a_browser = |rig: &Rig| {
+        let both_pass =
+            || rig.passed(&[CLIENT, options, origin, asks], 1) + rig.passed(&[CLIENT, post, origin], 1) == 2;
+        (0..20).filter(|_| both_pass()).count()
+    };
+    assert_eq!(posts_of_a_browser(&Rig::with(&["name = 'a', rate = '10/h'"])), 5);
+    let rule = "name = 'a', rate = '4/h', preflight = false, tiers = { keys = '203.0.113.1', rate = '10/h' }";
+    assert_eq!(posts_of_a_browser(&Rig::with(&[rule])), 10);
+
+    let rig = Rig::with(&[rule]);
+    assert_eq!(rig.passed(&[CLIENT, post], 20), 10);
+    let forged = ("x-original-method", "OPTIONS");
+    for headers in [&[post, forged, origin, asks][..], &[options, origin], &[options, asks]] {
+        assert_eq!(rig.passed(&[&[CLIENT], headers].concat(), 1), 0, "{headers:?}");
+    }
+    assert_eq!(rig.passed(&[CLIENT, options, forged, origin, asks], 20), 10);
+}
+
+#[test]
 fn the_client_is_the_first_untrusted_hop_from_the_right() {
     let cases: [(&str, &[&str], &str); 9] = [
         ("192.0.2.9", &["203.0.113.1"], "192.0.2.9"),
@@ -54,8 +76,10 @@ fn the_client_is_the_first_untrusted_hop_from_the_right() {
         ("10.0.0.1", &["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
     ];
     for (peer, lines, expected) in cases {
-        let headers = lines.iter().map(|line| ("x-forwarded-for".parse().unwrap(), line.parse().unwrap())).collect();
-        let found = client::address(&headers, peer.parse().unwrap(), |ip| ip.to_string().starts_with("10."));
+        let headers = Vec::from_iter(
+            lines.iter().map(|line| httparse::Header { name: "X-Forwarded-For", value: line.as_bytes() }),
+        );
+        let found = client::address(Headers(&headers), peer.parse().unwrap(), |ip| ip.to_string().starts_with("10."));
         assert_eq!(found.to_string(), expected, "{lines:?}");
     }
 }
@@ -76,8 +100,8 @@ fn a_header_key_cannot_be_respelt_or_doubled() {
     assert!(!applies(&rig, &[]) && !applies(&rig, &[("x-api-key", "")]));
     assert_eq!(["x-api-key", "X_API_KEY", "X-Api-Key"].map(|name| rig.passed(&[(name, "k")], 1)), [1, 1, 0]);
     assert_eq!(["Bearer t", "bearer   t", "t"].map(|value| rig.passed(&[("authorization", value)], 1)), [1, 1, 0]);
-    assert_eq!(rig.check(&[("x-api-key", "fresh"), ("x-api-key", "k")]).status(), 400);
-    assert_eq!(rig.check(&[("x-api-key", "k"), ("x-api-key", "k")]).status(), 429);
+    assert_eq!(rig.check(&[("x-api-key", "fresh"), ("x-api-key", "k")]).status, 400);
+    assert_eq!(rig.check(&[("x-api-key", "k"), ("x-api-key", "k")]).status, 429);
 }
 
 #[test]
@@ -105,6 +129,8 @@ fn only_a_verified_token_has_a_claim() {
     let reissued = sign(json!({ "sub": 7, "aud": "app", "exp": 1_u64 << 40 }), "secret");
     assert_eq!([&format!("{genuine}="), &respelt, &reissued, &genuine].map(|token| passed(token, 2)), [2, 2, 2, 0]);
     assert_eq!(passed(&sign(json!({ "org": { "id": "x" } }), "secret"), 3), 1);
+    let invalid = rig.rule(0).invalid_tokens.unwrap().by_reason();
+    assert_eq!(invalid, [("malformed", 40), ("signature", 10), ("expired", 10), ("no_claim", 3)]);
 }
 
 #[test]
@@ -113,7 +139,7 @@ fn take_answers_trusted_callers_only() {
     std::fs::write(&edges, "198.51.100.0/24").unwrap();
     let rig = Rig::new(&format!("{}trusted_proxy_files = {:?}", rules(&["name = 'a', rate = '1/h'"]), edges.path()));
     let status = |peer, route, headers: &[_]| {
-        poll(&mut rig.call(peer, route, headers, r#"{"rule":"a","key":"k"}"#)).unwrap().status()
+        poll(&mut rig.call(peer, route, headers, r#"{"rule":"a","key":"k"}"#)).unwrap().status
     };
     for route in ["/v1/take", "/v1/unban"] {
         assert_eq!(status("192.0.2.9", route, &[("x-forwarded-for", "127.0.0.1")]), 403);
@@ -153,12 +179,11 @@ fn a_bad_call_says_why_and_never_quotes_the_key() {
         (r#"{"rule":"a","key":""}"#, 400, "key must"),
         (r#"{"rule":"hush","key":"a"}"#, 404, "there are: a"),
         (r#""hush""#, 400, "JSON object"),
-        (&" ".repeat(20_000), 413, "16384"),
     ] {
         let reply = rig.post("/v1/take", call);
         let message = body(&reply)["message"].to_string();
-        assert!(reply.status() == status && message.contains(words) && !message.contains("hush"), "{call}: {message}");
+        assert!(reply.status == status && message.contains(words) && !message.contains("hush"), "{call}: {message}");
     }
-    assert_eq!((rig.gate.snapshot().0.invalid, rig.rule(0).tracked_keys), (9, 0));
+    assert_eq!((rig.gate.snapshot().0.invalid, rig.rule(0).tracked_keys), (8, 0));
     assert!(!applies(&rig, &[CLIENT]));
 }

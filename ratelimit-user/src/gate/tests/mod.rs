@@ -15,11 +15,13 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use http_body_util::Full;
-use hyper::{Request, body::Bytes};
+use httparse::Header;
 use tokio::runtime::Runtime;
 
-use super::{Gate, RuleStatus, Section, reply::Reply};
+use super::{
+    Gate, RuleStatus, Section,
+    http::{Headers, Request, Response},
+};
 use crate::config::{Config, Origin, PolicyFlags};
 
 const SECOND: u64 = 1_000_000_000;
@@ -30,9 +32,9 @@ const CLIENT: (&str, &str) = ("x-forwarded-for", "203.0.113.1");
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap());
 
-type Call<'a> = Pin<Box<dyn Future<Output = Reply> + 'a>>;
+type Call<'a> = Pin<Box<dyn Future<Output = Response> + 'a>>;
 
-fn poll(call: &mut Call) -> Option<Reply> {
+fn poll(call: &mut Call) -> Option<Response> {
     let _context = RUNTIME.enter();
     match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(reply) => Some(reply),
@@ -76,9 +78,10 @@ impl Rig {
     }
 
     fn call(&self, peer: &str, route: &str, headers: &[(&str, &str)], body: &str) -> Call<'_> {
+        let headers = Vec::from_iter(headers.iter().map(|&(name, value)| Header { name, value: value.as_bytes() }));
         let request =
-            headers.iter().fold(Request::post(route), |request, &(name, value)| request.header(name, value.as_bytes()));
-        Box::pin(self.gate.answer(request.body(Full::<Bytes>::from(body.to_owned())).unwrap(), peer.parse().unwrap()))
+            Request { method: "POST", target: route, headers: Headers(&headers), body: Ok(body.as_bytes().into()) };
+        Box::pin(self.gate.answer(request, peer.parse().unwrap()))
     }
 
     fn start(&self, headers: &[(&str, &str)]) -> Call<'_> {
@@ -86,17 +89,17 @@ impl Rig {
     }
 
     #[track_caller]
-    fn check(&self, headers: &[(&str, &str)]) -> Reply {
+    fn check(&self, headers: &[(&str, &str)]) -> Response {
         poll(&mut self.start(headers)).expect("the request is not delayed")
     }
 
     /// How many of `count` requests pass at once.
     fn passed(&self, headers: &[(&str, &str)], count: usize) -> usize {
-        (0..count).filter(|_| self.check(headers).status() == 200).count()
+        (0..count).filter(|_| self.check(headers).status == 200).count()
     }
 
     #[track_caller]
-    fn post(&self, route: &str, body: &str) -> Reply {
+    fn post(&self, route: &str, body: &str) -> Response {
         poll(&mut self.call("127.0.0.1", route, &[], body)).expect("the request is not delayed")
     }
 
@@ -106,15 +109,16 @@ impl Rig {
 }
 
 #[track_caller]
-fn header<'a>(reply: &'a Reply, name: &str) -> &'a str {
-    reply.headers().get(name).unwrap_or_else(|| panic!("no {name} in {reply:?}")).to_str().unwrap()
+fn header<'a>(reply: &'a Response, name: &str) -> &'a str {
+    let value = reply.headers.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    value.unwrap_or_else(|| panic!("no {name} in {reply:?}"))
 }
 
 #[track_caller]
-fn number(reply: &Reply, name: &str) -> u64 {
+fn number(reply: &Response, name: &str) -> u64 {
     header(reply, name).parse().unwrap()
 }
 
-fn body(reply: &Reply) -> serde_json::Value {
-    serde_json::from_slice(&reply.body().clone().into_inner().unwrap()).unwrap()
+fn body(reply: &Response) -> serde_json::Value {
+    serde_json::from_str(&reply.body).unwrap()
 }

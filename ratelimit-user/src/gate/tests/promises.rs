@@ -25,12 +25,12 @@ fn any_gaps() -> impl Strategy<Value = Vec<u64>> {
 }
 
 /// None for a request that is accepted with a delay.
-fn ask(rig: &Rig) -> Option<Reply> {
+fn ask(rig: &Rig) -> Option<Response> {
     poll(&mut rig.start(&[CLIENT]))
 }
 
-fn refusal(rig: &Rig) -> Option<Reply> {
-    ask(rig).filter(|reply| reply.status() == 429)
+fn refusal(rig: &Rig) -> Option<Response> {
+    ask(rig).filter(|reply| reply.status == 429)
 }
 
 fn after_history(config: &str, gaps: &[u64]) -> Rig {
@@ -83,7 +83,7 @@ proptest! {
             (rig, reply)
         };
         let (rig, reply) = answered();
-        prop_assume!(reply.status() == 200);
+        prop_assume!(reply.status == 200);
         prop_assert_eq!(rig.passed(&[CLIENT], 15) as u64, number(&reply, "x-ratelimit-remaining") / cost);
 
         let reset: u64 = header(&reply, "ratelimit").rsplit_once("t=").unwrap().1.parse().unwrap();
@@ -91,7 +91,7 @@ proptest! {
         for (seconds, status) in [(reset - 1, 429), (reset, 200)] {
             let (rig, _) = answered();
             rig.advance(seconds * SECOND);
-            prop_assert_eq!(rig.post("/v1/take", &all).status(), status);
+            prop_assert_eq!(rig.post("/v1/take", &all).status, status);
         }
     }
 }
@@ -105,5 +105,5 @@ fn the_ietf_fields_list_every_rule_and_the_others_show_the_tightest() {
     assert_eq!(header(&reply, "ratelimit"), r#""wide";r=99;t=1, "%C3%A9 %22x%22";r=2;t=1"#);
     assert_eq!([number(&reply, "x-ratelimit-limit"), number(&reply, "x-ratelimit-remaining")], [3, 2]);
     assert!((before + 1..=unix_now() + 2).contains(&number(&reply, "x-ratelimit-reset")));
-    assert!(!reply.headers().contains_key("retry-after"));
+    assert!(!reply.headers.contains("retry-after"));
 }
