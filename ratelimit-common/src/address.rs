@@ -4,7 +4,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::opaque;
+use crate::opaque::masked;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u32)]
@@ -23,7 +23,7 @@ impl Family {
     /// This family's element of a pair. The verifier cannot bound an enum read from memory, hence the mask.
     #[inline(always)]
     pub fn pick<T>(self, pair: &[T; 2]) -> &T {
-        &pair[opaque(self as usize) & 1]
+        &pair[masked(self as usize, 1)]
     }
 }
 
@@ -70,6 +70,49 @@ impl From<IpAddr> for Address {
             IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
             IpAddr::V6(ip) => ip.to_bits(),
         })
+    }
+}
+
+/// Whom a packet is charged to: its source, or the IPv4 host that a NAT64 translator speaks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Client {
+    pub address: Address,
+    pub family: Family,
+}
+
+impl Client {
+    /// The top half of `64:ff9b::/96`.
+    pub const NAT64: u64 = 0x0064_ff9b << 32;
+
+    #[inline(always)]
+    pub fn new(family: Family, source: Address) -> Self {
+        if family == Family::V6 && source.high == Self::NAT64 && source.low >> 32 == 0 {
+            Self { address: Address { high: source.low << 32, low: 0 }, family: Family::V4 }
+        } else {
+            Self { address: source, family }
+        }
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        self.address.to_ip(self.family)
+    }
+
+    #[inline(always)]
+    pub fn key(&self, keying: &[Keying; 2]) -> u64 {
+        self.family.pick(keying).key(self.address)
+    }
+
+    /// Its prefix, given a length for each family.
+    #[inline(always)]
+    pub fn prefix(&self, lengths: &[u32; 2], tag: u32) -> Source {
+        Source::new(self.family, self.address, *self.family.pick(lengths), tag)
+    }
+}
+
+impl From<IpAddr> for Client {
+    fn from(ip: IpAddr) -> Self {
+        Self::new(Family::of(ip), ip.into())
     }
 }
 
@@ -120,12 +163,22 @@ impl Keying {
     }
 
     #[inline(always)]
-    pub fn key(&self, address: Address) -> u64 {
+    pub fn salted(&self, address: Address) -> u64 {
         let Address { mut high, low } = address.and(self.mask);
         if low != 0 {
             high ^= mix(low ^ self.multiplier, self.multiplier);
         }
-        mix(high ^ self.salt, self.multiplier)
+        high ^ self.salt
+    }
+
+    #[inline(always)]
+    pub fn key_of_salted(&self, salted: u64) -> u64 {
+        mix(salted, self.multiplier)
+    }
+
+    #[inline(always)]
+    pub fn key(&self, address: Address) -> u64 {
+        self.key_of_salted(self.salted(address))
     }
 
     pub fn length(&self) -> u8 {

@@ -48,8 +48,8 @@ impl<'a, H: Host<'a>> Entry<'a, H> for Bucket {
 
     #[inline(always)]
     fn take(&self, host: H, request: &Request, mode: Mode) -> Wait {
-        if host.plan().features.has(Features::WINDOWS) && !request.limit.is(Algorithm::TokenBucket) {
-            self.take_from_window(host, request, mode)
+        if host.features().has(Features::WINDOWS) && !request.limit.is(Algorithm::TokenBucket) {
+            host.take_from_window(self, request, mode)
         } else {
             self.take_tokens(host, request, mode)
         }
@@ -92,6 +92,6 @@ impl<'a, H: Host<'a>> Entry<'a, H> for Log {
 
     #[inline(always)]
     fn take(&self, host: H, request: &Request, mode: Mode) -> Wait {
-        self.append(host, request, mode, host.plan().ring_mask)
+        self.append(host, request, mode, host.config().ring_mask)
     }
 }

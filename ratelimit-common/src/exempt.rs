@@ -1,7 +1,7 @@
 //! Traffic that keeps the host reachable, and passes before any list or rule is asked.
 
 use crate::{
-    Host, Reason, Socket,
+    Host, Path, Reason, Socket,
     address::{Family, Source},
     layout::{Features, MAX_SSH_PORTS},
     limit::{Bucket, token_bucket},
@@ -17,24 +17,43 @@ enum Upkeep {
     PacketTooBig,
 }
 
+/// Rules out nearly every packet in a few comparisons.
+#[inline(always)]
+pub fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
+    if packet.protocol == TCP {
+        !packet.is_connection_attempt() && (host.features().has(Features::PEERS) || is_ssh_port(host, packet.port))
+    } else {
+        // One comparison, which takes in the DHCP ports and a few beside them.
+        packet.icmp != 0
+            || (packet.port as u16).to_be() & (!7_u16).to_be() == packet.family.pick(&[64_u16, 544]).to_be()
+    }
+}
+
+/// For a candidate.
 #[inline(always)]
 pub fn reason<'a>(host: impl Host<'a>, packet: &Packet) -> Option<Reason> {
-    if packet.protocol == TCP {
-        if is_ssh_port(host, packet.port) && ssh_admits(host, packet) {
-            return Some(Reason::Ssh);
-        }
-        let ours = host.plan().features.has(Features::PEERS) && is_from_peer(host, packet);
-        return ours.then_some(Reason::Upkeep);
+    if packet.protocol != TCP {
+        return upkeep_admits(host, packet).then_some(Reason::Upkeep);
     }
-    // Rules out nearly every other packet in two comparisons.
-    let candidate = packet.icmp != 0 || matches!(packet.port, 67 | 68 | 546 | 547);
-    (candidate && upkeep_admits(host, packet)).then_some(Reason::Upkeep)
+    if is_ssh_port(host, packet.port) && ssh_admits(host, packet) {
+        return Some(Reason::Ssh);
+    }
+    (host.features().has(Features::PEERS) && is_from_peer(host, packet)).then_some(Reason::Upkeep)
 }
 
 /// Whether the packet belongs to a connection of this host, or answers its attempt at one.
+#[inline(always)]
+pub fn is_established<'a>(host: impl Host<'a>, path: Path, packet: &Packet) -> Option<bool> {
+    if packet.is_connection_attempt() {
+        return Some(false);
+    }
+    path.full()?;
+    Some(has_socket(host, packet))
+}
+
 #[inline(never)]
-pub fn is_established<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    if !matches!(packet.protocol, TCP | UDP) || packet.fragment == Fragment::Later || packet.is_connection_attempt() {
+fn has_socket<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
+    if !matches!(packet.protocol, TCP | UDP) || packet.fragment == Fragment::Later {
         return false;
     }
     match host.socket(packet) {
@@ -47,12 +66,12 @@ pub fn is_established<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
 
 #[inline(always)]
 fn is_ssh_port<'a>(host: impl Host<'a>, port: u32) -> bool {
-    let plan = host.plan();
+    let config = host.config();
     for index in 0..MAX_SSH_PORTS {
-        if index as u32 >= plan.ssh_port_count {
+        if index as u32 >= config.ssh_port_count {
             break;
         }
-        if u32::from(plan.ssh_ports[index]) == port {
+        if u32::from(config.ssh_ports[index]) == port {
             return true;
         }
     }
@@ -61,28 +80,27 @@ fn is_ssh_port<'a>(host: impl Host<'a>, port: u32) -> bool {
 
 #[inline(never)]
 fn ssh_admits<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    if !is_established(host, packet) {
+    if !has_socket(host, packet) {
         return false;
     }
-    let plan = host.plan();
-    let key = packet.family.pick(&plan.ssh_keying).key(packet.source);
+    let key = packet.client.key(&host.config().ssh_keying);
     let Some(bucket) = host.bucket(key) else {
         host.insert_bucket(key, &Bucket::default());
         return true;
     };
-    token_bucket::spend(host, &plan.ssh, &bucket.cells[0], host.clock(), 1)
+    token_bucket::spend(host, &host.limits().ssh, &bucket.cells[0], host.clock(), 1)
 }
 
 #[inline(never)]
 fn is_from_peer<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    host.is_peer(&Source::new(packet.family, packet.source, 128, packet.source_port)) && is_established(host, packet)
+    host.is_peer(&Source::new(packet.family, packet.source, 128, packet.source_port)) && has_socket(host, packet)
 }
 
 #[inline(never)]
 fn upkeep_admits<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
     upkeep_kind(packet).is_some_and(|kind| {
         let bucket = &host.state().upkeep[kind as usize].word;
-        token_bucket::spend(host, &host.plan().upkeep, bucket, host.clock(), 1)
+        token_bucket::spend(host, &host.limits().upkeep, bucket, host.clock(), 1)
     })
 }
 

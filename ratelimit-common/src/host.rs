@@ -1,24 +1,39 @@
 //! What the decision code needs from wherever it runs.
 
-use core::ops::Deref;
+use core::{cell::Cell, ops::Deref};
 
 use crate::{
-    Word,
+    Now, Word,
     address::Source,
-    ban::{Ban, Override, OverrideKey},
-    defence::Backlog,
-    layout::{Plan, Rule, State},
-    limit::{Bucket, Log},
+    ban::{self, Ban, BanStatus, Override, OverrideKey},
+    cache::{Cache, CacheKey},
+    defence::LookupBatch,
+    layout::{Features, HostLimits, ProgramConfig, Rule, State},
+    limit::{Bucket, Log, Mode, Request, Wait, token_bucket},
     packet::Packet,
+    source,
     tables::Row,
 };
 
 /// Read-modify-write, which `core` does not offer on the BPF target.
+///
+/// The methods with a body, here and in [`Host`], are the same everywhere. They are methods so that the XDP program can
+/// make each a global function, which the verifier goes through once and not once for each caller.
 pub trait Atomics: Copy {
     /// Returns what the word held.
     fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64;
+    fn set_bits(self, word: &Word, bits: u64);
     /// Returns what the word held.
     fn fetch_add(self, word: &Word, amount: u64) -> u64;
+
+    /// Takes from a token bucket that CPUs share, and may leave it `overdraft` tokens in debt.
+    fn draw(self, request: &Request, word: &Word, overdraft: u64) -> bool {
+        token_bucket::draw(self, request, word, overdraft)
+    }
+
+    fn take_from_window(self, bucket: &Bucket, request: &Request, mode: Mode) -> Wait {
+        bucket.take_from_window(self, request, mode)
+    }
 }
 
 /// The local socket that a packet is addressed to.
@@ -39,15 +54,22 @@ pub trait Host<'a>: Atomics {
     type Bucket: Deref<Target = Bucket>;
     type Log: Deref<Target = Log>;
 
-    fn plan(self) -> &'a Plan;
+    fn config(self) -> &'a ProgramConfig;
+    /// The config's. A host that knows at compile time that some are off spares each packet the questions.
+    fn features(self) -> Features;
+    /// The config's, in memory that a global function can be handed.
+    fn limits(self) -> &'a HostLimits;
     fn state(self) -> &'a State;
+    fn cache(self) -> &'a Cache;
     /// The rule's limits as they are now. A packet asks once, so it never sees half of a change.
     fn rule(self, index: u32) -> &'a Rule;
     fn row(self, index: u32) -> Option<&'a Row>;
-    /// Laid out as [`crate::defence::Memory`] says.
-    fn defence_word(self, index: u32) -> Option<&'a Word>;
+    /// The flood defence's three tables, by the indexes that [`crate::defence::Memory`] gives.
+    fn known_word(self, key: u64) -> &'a Word;
+    fn invitation(self, key: u64) -> &'a Cell<u32>;
+    fn sighting(self, key: u64) -> &'a Cell<u16>;
     /// This CPU's.
-    fn backlog(self) -> Option<&'a Backlog>;
+    fn lookup_batch(self) -> Option<&'a LookupBatch>;
 
     /// Monotonic nanoseconds. Slow.
     fn clock(self) -> u64;
@@ -72,4 +94,13 @@ pub trait Host<'a>: Atomics {
     fn is_peer(self, server: &Source) -> bool;
     /// Tells the daemon what a source, tagged with its rule's slot, has spent of a fleet's budget.
     fn report(self, source: &Source, spent: u64) -> bool;
+
+    /// Whether a source's own budget has room for this cost.
+    fn charge(self, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
+        source::charge(self, rule, key, bucket, cost, now)
+    }
+
+    fn look_up_bans(self, packet: &Packet, tag: u64, now: Now) -> BanStatus {
+        ban::look_up(self, packet, tag, now)
+    }
 }

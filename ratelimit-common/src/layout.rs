@@ -6,6 +6,7 @@ use crate::{
     Word,
     address::Keying,
     ban::BanPolicy,
+    cache::{self, Memo},
     defence,
     limit::Limit,
     tables::{AddressTable, MAX_RULES},
@@ -17,15 +18,14 @@ pub const NO_RULE_SLOT: u32 = 2 * MAX_RULES as u32;
 pub const MAX_SSH_PORTS: usize = 16;
 /// On simulated time a tick is 2 to this power nanoseconds, about 4 ms.
 pub const SIMULATED_TICK_SHIFT: u32 = 22;
-pub const REFUSAL_SLOTS: usize = 1 << 15;
 /// Per family, the operator's prefixes are filtered on this many bits.
 pub const OVERRIDE_FILTER_BITS: u32 = 20;
 pub const OVERRIDE_FILTER_WORDS: usize = 1 << (OVERRIDE_FILTER_BITS - 6);
 
-/// A set of the constants below. What a plan leaves out, the verifier removes from the program.
+/// A set of the constants below. What a policy leaves out, the verifier removes from the program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Features(u32);
+pub struct Features(u64);
 
 impl Features {
     /// Frames start at the IP header.
@@ -54,6 +54,28 @@ impl Features {
     /// The time comes from `State::simulated_time`. Only tests load the program so.
     pub const SIMULATED_TIME: Self = Self(1 << 20);
 
+    pub const ALL: Self = Self(u64::MAX);
+    /// All that `--rate` alone turns on. The short path has a copy that knows of no others.
+    pub const PLAIN: Self = Self(Self::DEFENCE.0 | Self::SIMULATED_TIME.0);
+
+    pub const fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn among(self, bits: u64) -> Self {
+        Self(self.0 & bits)
+    }
+
+    #[inline(always)]
+    pub const fn with(self, others: Self) -> Self {
+        Self(self.0 | others.0)
+    }
+
+    pub fn are_plain(self) -> bool {
+        self.with(Self::SIMULATED_TIME) == Self::PLAIN
+    }
+
     #[inline(always)]
     pub fn has(self, feature: Self) -> bool {
         self.0 & feature.0 != 0
@@ -67,15 +89,17 @@ impl Features {
 /// Constants of one loaded program. Changing one means loading a new program and swapping it in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Plan {
+pub struct ProgramConfig {
     pub features: Features,
-    pub ssh_port_count: u32,
+    /// Whether the features are [`Features::PLAIN`], which is quicker to ask so.
+    pub is_plain: u64,
     pub ssh_ports: [u16; MAX_SSH_PORTS],
     /// How far the true time can be past a reading taken in this tick.
     pub tick_slack_ns: u64,
     /// From then on everything passes.
     pub deadline: u64,
     pub defence: defence::Memory,
+    pub ssh_port_count: u32,
     /// The timestamps in a sliding log, less one.
     pub ring_mask: u32,
     /// The rows where the tables of ports start. The table of shapes starts at row 0.
@@ -88,9 +112,18 @@ pub struct Plan {
     /// The rules that take only established packets, and only others.
     pub established_rules: [u64; 2],
     pub unestablished_rules: [u64; 2],
+    pub ssh_keying: [Keying; 2],
+    /// Of whole addresses.
+    pub address_keying: [Keying; 2],
+    pub limits: HostLimits,
+}
+
+/// The limits that belong to no rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct HostLimits {
     pub upkeep: Limit,
     pub ssh: Limit,
-    pub ssh_keying: [Keying; 2],
     pub new_sources: Limit,
     pub inserts: Limit,
 }
@@ -103,7 +136,7 @@ pub struct Rule {
     pub action: u32,
     pub dry_run: u32,
     pub cost: u32,
-    /// New with every change, which voids the cached refusals.
+    /// New with every change, which voids the cached refusals and leases.
     pub stamp: u64,
     pub keying: [Keying; 2],
     pub limit: Limit,
@@ -117,11 +150,13 @@ pub struct Rule {
     pub total: Limit,
     /// With a tick no longer than this, [`crate::limit::by_tick`] applies.
     pub longest_tick_ns: u64,
-    /// Up to a power of two, so that indexing is a shift.
-    pub padding: [u64; 6],
+    /// The tokens in a [`crate::cache::leases`] lease, or zero for none.
+    pub lease: u64,
+    /// Up to a power of two, so that indexing is a shift. A new field goes here, and is off when it is zero.
+    pub padding: [u64; 69],
 }
 
-const _: () = assert!(size_of::<Rule>() == 512);
+const _: () = assert!(size_of::<Rule>() == 1024);
 
 impl Rule {
     pub const LIMIT: u32 = 0;
@@ -132,8 +167,8 @@ impl Rule {
 /// Two copies of every rule. The daemon writes the idle one, then flips `active`.
 #[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
 #[repr(C)]
-pub struct Rules {
-    pub active: Line,
+pub struct RuleBanks {
+    pub active: CachePadded,
     pub banks: [[Rule; 2]; MAX_RULES],
     /// The prefix lengths that `top` groups sources by, by slot.
     pub slot_prefix_lengths: [[u32; 2]; 2 * MAX_RULES],
@@ -142,7 +177,7 @@ pub struct Rules {
 /// A word with a cache line to itself, so that writing it slows no reader of its neighbours.
 #[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
 #[repr(C)]
-pub struct Line {
+pub struct CachePadded {
     pub word: Word,
     padding: [u64; 7],
 }
@@ -159,25 +194,30 @@ pub struct State {
     pub bans_until: Word,
     /// Per family, a byte for each prefix length that automatic bans have: the length plus one.
     pub ban_lengths: [Word; 2],
-    padding: [u64; 2],
+    /// Changes whenever the daemon changes a ban or an allow entry, which voids the cached statuses.
+    pub ban_revision: Word,
+    /// Zero while [`crate::ban::filter`] may lack a ban, and so is not asked.
+    pub ban_filter_is_whole: Word,
     /// Never written. The verifier does not know that, which the XDP program makes use of.
-    pub zero: Line,
-    pub simulated_time: Line,
+    pub zero: CachePadded,
+    pub simulated_time: CachePadded,
     /// For the rules in force, and for those in a dry run.
     pub pressure: [defence::Pressure; 2],
     /// Sources ever inserted.
-    pub inserted: Line,
+    pub inserted: CachePadded,
     /// Entries ever added to the map of buckets, and to that of logs. Nothing but eviction removes one.
-    pub added: [Line; 2],
-    pub bans_started: Line,
+    pub added: [CachePadded; 2],
+    pub bans_started: CachePadded,
     /// Bans that found their table full.
-    pub bans_missed: Line,
-    pub upkeep: [Line; 4],
+    pub bans_missed: CachePadded,
+    pub upkeep: [CachePadded; 4],
     /// `total_rate` buckets, by slot.
-    pub totals: [Line; 2 * MAX_RULES],
+    pub totals: [CachePadded; 2 * MAX_RULES],
     pub override_filter: [[Word; OVERRIDE_FILTER_WORDS]; 2],
-    pub refusals: [[Word; 2]; REFUSAL_SLOTS],
+    pub refusals: [Memo; cache::SLOTS],
 }
+
+const _: () = assert!(size_of::<State>() == 803_968, "it is pinned");
 
 impl State {
     pub fn is_defending(&self, now: u64) -> bool {

@@ -3,12 +3,14 @@
 //! The XDP program and the daemon each supply a [`Host`] and call [`decide`]. Start reading there.
 //!
 //! This code goes through the BPF verifier. A function that is not inlined takes at most five words, counting
-//! an empty host as one, and returns one; an index is masked to its array's size; and every loop has a constant bound.
+//! the host as one, and returns one; an index is masked to its array's size; and every loop has a constant bound.
 #![no_std]
-#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
+#![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "only an intrinsic tells a constant"))]
 
 pub mod address;
 pub mod ban;
+pub mod cache;
 mod decide;
 pub mod defence;
 mod entry;
@@ -18,7 +20,7 @@ pub mod layout;
 pub mod limit;
 mod opaque;
 pub mod packet;
-mod refusals;
+mod path;
 mod shared_budgets;
 pub mod source;
 pub mod tables;
@@ -27,9 +29,12 @@ mod time;
 mod verdict;
 mod word;
 
-pub use decide::{decide, first_rule};
+pub use decide::{decide, first_rule, source_class};
 pub use host::{Atomics, Host, Socket};
-pub use opaque::opaque;
+pub use opaque::{masked, opaque};
+pub use path::Path;
 pub use time::Now;
-pub use verdict::{Reason, Verdict};
+pub use verdict::{Action, Reason, Verdict};
+#[cfg(not(target_arch = "bpf"))]
+pub use word::Local;
 pub use word::Word;

@@ -15,3 +15,13 @@ pub fn opaque(mut value: usize) -> usize {
 pub fn opaque(value: usize) -> usize {
     value
 }
+
+/// `index & mask`, with the mask kept where the optimiser knows it to be idle. A constant needs none.
+#[inline(always)]
+pub fn masked(index: usize, mask: usize) -> usize {
+    #[cfg(target_arch = "bpf")]
+    if core::intrinsics::is_val_statically_known(index) {
+        return index & mask;
+    }
+    opaque(index) & mask
+}

@@ -12,13 +12,17 @@ use network_types::{
 
 use crate::{
     Reason,
-    address::{Address, Family},
+    address::{Address, Client, Family},
+    opaque,
 };
 
 pub const MAX_VLAN_TAGS: usize = 4;
 pub const MAX_EXTENSION_HEADERS: usize = 8;
+/// The parser asks for no more at a time.
+pub const MAX_HEADER: usize = Ipv6Hdr::LEN;
 /// Ethernet pads a short packet by up to this much. Any more is charged to the sender.
 const FREE_PADDING: usize = 46;
+const MAX_PADDED: usize = 128;
 
 pub const TCP: u32 = IpProto::Tcp as u32;
 pub const UDP: u32 = IpProto::Udp as u32;
@@ -38,6 +42,7 @@ const PPPOE: u16 = 0x8864_u16.to_be();
 const VLAN_TAGS: [u16; 3] =
     [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u16, EtherType::Ieee8021QinQ1 as u16];
 
+const TCP_FLAGS: usize = offset_of!(TcpHdr, window) - 1;
 pub const SYN: u32 = 0x02;
 pub const ACK: u32 = 0x10;
 
@@ -45,10 +50,9 @@ pub const ACK: u32 = 0x10;
 pub trait Frame: Copy {
     type Header: Header;
 
-    /// The `length` bytes from `at`, if the frame has them.
+    /// The `length` bytes from `at`, if the frame has them. The next call may overwrite them.
     fn header(self, at: usize, length: usize) -> Option<Self::Header>;
-    /// The frame's length. `expected` is what its headers claim, which lets XDP skip asking the kernel.
-    fn length(self, expected: usize) -> usize;
+    fn length(self) -> usize;
     /// The same offset, with its origin hidden from the verifier, which would go through the rest once for each.
     #[inline(always)]
     fn blur(self, at: usize) -> usize {
@@ -71,7 +75,7 @@ impl<'a> Frame for &'a [u8] {
         self.get(at..at + length)
     }
 
-    fn length(self, _expected: usize) -> usize {
+    fn length(self) -> usize {
         self.len()
     }
 }
@@ -109,6 +113,7 @@ pub enum Fragment {
 pub struct Packet {
     pub source: Address,
     pub destination: Address,
+    pub client: Client,
     pub family: Family,
     pub fragment: Fragment,
     pub protocol: u32,
@@ -128,6 +133,7 @@ impl Packet {
     pub const EMPTY: Self = Self {
         source: Address { high: 0, low: 0 },
         destination: Address { high: 0, low: 0 },
+        client: Client { address: Address { high: 0, low: 0 }, family: Family::V4 },
         family: Family::V4,
         fragment: Fragment::Whole,
         protocol: 0,
@@ -144,50 +150,68 @@ impl Packet {
     pub fn is_connection_attempt(&self) -> bool {
         self.tcp_flags & (SYN | ACK) == SYN
     }
+
+    #[inline(always)]
+    pub fn is_nat64(&self) -> bool {
+        self.client.family != self.family
+    }
 }
 
-/// Fills in an empty `packet`, or fails with `NotIp` or `Malformed`. With `raw_ip` the frame has no link header.
+/// The short path's parser for IPv4: whole TCP and UDP packets with no tags, options or oddities, where every offset
+/// is a constant. For those it agrees with [`parse`].
+#[inline(always)]
+pub fn usual_v4(frame: impl Frame) -> Option<Packet> {
+    const IP: usize = EthHdr::LEN;
+    let header = frame.header(0, IP + Ipv4Hdr::LEN + UdpHdr::LEN)?;
+    let is_usual = header.u32(offset_of!(EthHdr, ether_type)) & !0xff == u32::from(u16::from_be(IPV4)) << 16 | 0x4500
+        && header.u16(IP + offset_of!(Ipv4Hdr, frags)) & 0x3fff == 0;
+    is_usual.then_some(())?;
+    let mut packet = Packet::EMPTY;
+    ipv4_fields(header, IP, &mut packet);
+    usual_transport(frame, header, IP + Ipv4Hdr::LEN, header.u16(IP + offset_of!(Ipv4Hdr, tot_len)).into(), packet)
+}
+
+/// As [`usual_v4`]. It leaves NAT64 to the full path too.
+#[inline(always)]
+pub fn usual_v6(frame: impl Frame) -> Option<Packet> {
+    const IP: usize = EthHdr::LEN;
+    let header = frame.header(0, IP + Ipv6Hdr::LEN + UdpHdr::LEN)?;
+    let is_usual = header.u32(offset_of!(EthHdr, ether_type)) & !0xfff == u32::from(u16::from_be(IPV6)) << 16 | 0x6000
+        && header.u64(IP + offset_of!(Ipv6Hdr, src_addr)) != Client::NAT64;
+    is_usual.then_some(())?;
+    let mut packet = Packet::EMPTY;
+    ipv6_fields(header, IP, &mut packet);
+    packet.client = Client { address: packet.source, family: Family::V6 };
+    let size = Ipv6Hdr::LEN + usize::from(header.u16(IP + offset_of!(Ipv6Hdr, payload_len)));
+    usual_transport(frame, header, IP + Ipv6Hdr::LEN, size, packet)
+}
+
+/// `header` reaches to the end of a UDP header that starts `at` that offset.
+#[inline(always)]
+fn usual_transport(frame: impl Frame, header: impl Header, at: usize, size: usize, packet: Packet) -> Option<Packet> {
+    let (end, frame_size) = (EthHdr::LEN + size, frame.length());
+    let header_end = at + if packet.protocol == TCP { TcpHdr::LEN } else { UdpHdr::LEN };
+    // Only a short frame is padded, and so a first buffer that is full, with padding in the next, is not usual.
+    if frame_size != end
+        && (opaque(frame_size) > MAX_PADDED || frame_size.wrapping_sub(end) > FREE_PADDING || end < header_end)
+    {
+        return None;
+    }
+    let tcp_flags = match packet.protocol {
+        UDP => 0,
+        _ if opaque(packet.protocol as usize) != TCP as usize => return None,
+        _ => frame.header(0, at + TcpHdr::LEN)?.u8(at + TCP_FLAGS).into(),
+    };
+    let (source_port, port) = (header.u16(at).into(), header.u16(at + 2).into());
+    Some(Packet { size: size as u32, frame_size: frame_size as u32, source_port, port, tcp_flags, ..packet })
+}
+
+/// Fills in `packet`, or fails with `NotIp` or `Malformed`. With `raw_ip` the frame has no link header.
 ///
 /// The packet is written in place because the BPF stack has no room for copies.
 #[inline(always)]
 pub fn parse(frame: impl Frame, raw_ip: bool, packet: &mut Packet) -> Result<(), Reason> {
-    if !raw_ip && parse_usual(frame, packet).is_some() { Ok(()) } else { parse_any(frame, raw_ip, packet) }
-}
-
-/// A short cut for whole TCP and UDP packets with no tags, options or oddities, where every offset is a constant.
-#[inline(always)]
-fn parse_usual(frame: impl Frame, packet: &mut Packet) -> Option<()> {
-    const IP: usize = EthHdr::LEN;
-    let header = frame.header(0, IP + Ipv4Hdr::LEN)?;
-    let kind = header.u16(offset_of!(EthHdr, ether_type)).to_be();
-    if kind == IPV4 && header.u8(IP) == 0x45 && header.u16(IP + offset_of!(Ipv4Hdr, frags)) & 0x3fff == 0 {
-        ipv4_fields(header, IP, packet);
-        usual_transport(frame, IP + Ipv4Hdr::LEN, header.u16(IP + offset_of!(Ipv4Hdr, tot_len)).into(), packet)
-    } else if kind == IPV6 && header.u8(IP) >> 4 == 6 {
-        let header = frame.header(0, IP + Ipv6Hdr::LEN)?;
-        ipv6_fields(header, IP, packet);
-        let size = Ipv6Hdr::LEN + usize::from(header.u16(IP + offset_of!(Ipv6Hdr, payload_len)));
-        usual_transport(frame, IP + Ipv6Hdr::LEN, size, packet)
-    } else {
-        None
-    }
-}
-
-#[inline(always)]
-fn usual_transport(frame: impl Frame, at: usize, size: usize, packet: &mut Packet) -> Option<()> {
-    let end = EthHdr::LEN + size;
-    let frame_size = frame.length(end);
-    if frame_size.wrapping_sub(end) > FREE_PADDING || !matches!(packet.protocol, TCP | UDP) {
-        return None;
-    }
-    (packet.size, packet.frame_size) = (size as u32, frame_size as u32);
-    transport_layer(frame, at, end, packet).ok()
-}
-
-/// As [`parse`], with no short cut.
-#[inline(never)]
-pub fn parse_any(frame: impl Frame, raw_ip: bool, packet: &mut Packet) -> Result<(), Reason> {
-    *packet = Packet::EMPTY;
+    *packet = Packet { frame_size: frame.length() as u32, ..Packet::EMPTY };
     let (family, at) = if raw_ip { (version(frame)?, 0) } else { link_layer(frame)? };
     let at = frame.blur(at);
     let (transport, end) = match family {
@@ -199,7 +223,7 @@ pub fn parse_any(frame: impl Frame, raw_ip: bool, packet: &mut Packet) -> Result
 
 #[inline(always)]
 fn version(frame: impl Frame) -> Result<Family, Reason> {
-    match frame.header(0, 1).ok_or(Reason::NotIp)?.u8(0) >> 4 {
+    match frame.header(0, 1).ok_or(Reason::Malformed)?.u8(0) >> 4 {
         4 => Ok(Family::V4),
         6 => Ok(Family::V6),
         _ => Err(Reason::NotIp),
@@ -208,7 +232,7 @@ fn version(frame: impl Frame) -> Result<Family, Reason> {
 
 #[inline(always)]
 fn link_layer(frame: impl Frame) -> Result<(Family, usize), Reason> {
-    let ethernet = frame.header(0, EthHdr::LEN).ok_or(Reason::NotIp)?;
+    let ethernet = frame.header(0, EthHdr::LEN).ok_or(Reason::Malformed)?;
     let mut kind = ethernet.u16(offset_of!(EthHdr, ether_type)).to_be();
     let mut at = EthHdr::LEN;
     for _ in 0..=MAX_VLAN_TAGS {
@@ -240,13 +264,11 @@ fn pppoe(frame: impl Frame, at: usize) -> Result<(Family, usize), Reason> {
     }
 }
 
-/// Sets the sizes, and returns where the packet ends. Segmentation offload leaves `claimed` at zero.
+/// Sets the size, and returns where the packet ends. Segmentation offload leaves `claimed` at zero.
 #[inline(always)]
-fn measure(frame: impl Frame, at: usize, claimed: usize, packet: &mut Packet) -> usize {
-    let frame_size = frame.length(at + claimed);
-    let present = frame_size - at;
+fn measure(at: usize, claimed: usize, packet: &mut Packet) -> usize {
+    let present = packet.frame_size as usize - at;
     let length = if claimed == 0 { present } else { claimed.min(present) };
-    packet.frame_size = frame_size as u32;
     packet.size = if present - length > FREE_PADDING { present } else { length } as u32;
     at + length
 }
@@ -255,6 +277,7 @@ fn measure(frame: impl Frame, at: usize, claimed: usize, packet: &mut Packet) ->
 fn ipv4_fields(header: impl Header, at: usize, packet: &mut Packet) {
     packet.source.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, src_addr))) << 32;
     packet.destination.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, dst_addr))) << 32;
+    packet.client.address = packet.source;
     packet.protocol = header.u8(at + offset_of!(Ipv4Hdr, proto)).into();
 }
 
@@ -278,7 +301,7 @@ fn ipv4(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usi
     if fragment & 0x3fff != 0 {
         packet.fragment = if fragment & 0x1fff == 0 { Fragment::First } else { Fragment::Later };
     }
-    let end = measure(frame, at, header.u16(offset_of!(Ipv4Hdr, tot_len)).into(), packet);
+    let end = measure(at, header.u16(offset_of!(Ipv4Hdr, tot_len)).into(), packet);
     let payload = at + (version_and_words & 0xf) * 4;
     if !(0x45..=0x4f).contains(&version_and_words) || payload > end {
         return Err(Reason::Malformed);
@@ -291,12 +314,13 @@ fn ipv4(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usi
 fn ipv6(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usize), Reason> {
     let header = frame.header(at, Ipv6Hdr::LEN).ok_or(Reason::Malformed)?;
     ipv6_fields(header, 0, packet);
+    packet.client = Client::new(Family::V6, packet.source);
     if header.u8(0) >> 4 != 6 {
         return Err(Reason::Malformed);
     }
     let mut next = packet.protocol;
     let payload = usize::from(header.u16(offset_of!(Ipv6Hdr, payload_len)));
-    let end = measure(frame, at, if payload == 0 { 0 } else { Ipv6Hdr::LEN + payload }, packet);
+    let end = measure(at, if payload == 0 { 0 } else { Ipv6Hdr::LEN + payload }, packet);
 
     let mut at = at + Ipv6Hdr::LEN;
     for _ in 0..=MAX_EXTENSION_HEADERS {
@@ -330,7 +354,7 @@ fn transport_layer(frame: impl Frame, at: usize, end: usize, packet: &mut Packet
         header(UdpHdr::LEN).ok_or(Reason::Malformed)?.u32(0)
     } else if packet.protocol == TCP {
         let tcp = header(TcpHdr::LEN).ok_or(Reason::Malformed)?;
-        packet.tcp_flags = tcp.u8(offset_of!(TcpHdr, window) - 1).into();
+        packet.tcp_flags = tcp.u8(TCP_FLAGS).into();
         tcp.u32(0)
     } else {
         if packet.protocol == *packet.family.pick(&[ICMP, ICMPV6])

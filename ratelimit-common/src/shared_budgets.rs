@@ -4,6 +4,7 @@ use crate::{
     Host, Reason, Word,
     layout::Rule,
     limit::{Bucket, token_bucket},
+    opaque,
     packet::Packet,
     tables::MAX_RULES,
 };
@@ -35,6 +36,8 @@ pub fn take<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: u64, tra
     if rule.total.capacity != 0
         && !token_bucket::spend(host, &rule.total, total(host, rule), now, rule.total.cost(packet, rule.cost))
     {
+        // Keeps the two conditions apart, or Linux 6.1 loses track of the pointer's check.
+        opaque(0);
         if let Some(subnet) = &subnet {
             token_bucket::refund(host, &rule.subnet, &subnet.cells[0], subnet_cost);
         }
@@ -58,7 +61,7 @@ pub fn refund<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) {
 
 #[inline(always)]
 fn subnet_key(packet: &Packet, rule: &Rule) -> u64 {
-    packet.family.pick(&rule.subnet_keying).key(packet.source)
+    packet.client.key(&rule.subnet_keying)
 }
 
 #[inline(always)]

@@ -1,37 +1,124 @@
 //! Applies a rule's rate to one source: finds or makes its bucket, and charges it.
 
 use crate::{
-    Host, Now, Reason,
-    address::Source,
+    Host, Now, Path, Reason,
+    address::mix,
     ban,
+    cache::{CacheKey, leases, refusals},
     defence::{Admission, Pressure, known},
     entry::Entry,
     layout::{Features, Rule},
     limit::{Algorithm, Bucket, Log, Mode, Request, Wait},
     opaque,
     packet::Packet,
-    refusals, shared_budgets,
+    shared_budgets,
 };
 
 #[inline(always)]
-pub(crate) fn limit<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) -> Reason {
-    let features = host.plan().features;
-    let key = packet.family.pick(&rule.keying).key(packet.source);
-    if features.has(Features::DEFENCE) {
-        match pressure(host, rule).screen(host, key, now) {
-            Admission::REFUSE => return Reason::NewSource,
-            Admission::UNTRACKED => return untracked(host, packet, rule),
-            _ => {}
+pub(crate) fn limit<'a>(host: impl Host<'a>, path: Path, packet: &Packet, rule: &Rule, now: Now) -> Option<Reason> {
+    let features = host.features();
+    let keying = packet.client.family.pick(&rule.keying);
+    let salted = keying.salted(packet.client.address);
+    let key = || keying.key_of_salted(opaque(salted as usize) as u64);
+    let pressure = pressure(host, rule);
+    if features.has(Features::DEFENCE)
+        && pressure.is_flooded(now)
+        && let key = key()
+        && !known::holds(host, key)
+    {
+        if pressure.defers(host, key, now) {
+            return Some(Reason::NewSource);
+        }
+        let shared = has_shared_budgets(host, rule);
+        if shared {
+            path.full()?;
+        }
+        match pressure.meet(host, key, now) {
+            Admission::REFUSE => return Some(Reason::NewSource),
+            Admission::UNTRACKED if shared => return Some(untracked(host, packet, rule)),
+            Admission::UNTRACKED => return Some(Reason::WithinLimit),
+            _ => path.full()?,
         }
     }
-    if refusals::holds(host, refusal_tag(host, packet, rule, key), now) {
-        return Reason::OverLimit;
+
+    let (cached, cost) = (CacheKey::of_salted(salted), || cost(host, packet, rule));
+    if refusals::holds(host, refusal_tag(host, rule, cached, cost), now) {
+        return Some(Reason::OverLimit);
     }
-    if features.has(Features::LOGS) && rule.limit.is(Algorithm::SlidingLog) {
-        track_in_log(host, packet, rule, key, now)
-    } else {
-        track::<_, Bucket>(host, packet, rule, key, now)
+    if rule.lease != 0 && leases::spend(host, rule, cached, cost(), now) {
+        return Some(Reason::WithinLimit);
     }
+    let key = key();
+    if refusals::holds_by_clock(host, refusal_tag(host, rule, cached, cost), now) {
+        return Some(Reason::OverLimit);
+    }
+    let is_log = features.has(Features::LOGS) && rule.limit.is(Algorithm::SlidingLog);
+    match path {
+        Path::Short if is_log || has_shared_budgets(host, rule) || is_reported(host, rule) => None,
+        Path::Short => {
+            let bucket = host.bucket(key)?;
+            keep_known(host, key, &bucket);
+            let passes = host.charge(rule, cached, &bucket, cost(), now);
+            if passes { Some(Reason::WithinLimit) } else { (!bans(host, rule)).then_some(Reason::OverLimit) }
+        }
+        Path::Full if is_log => Some(track_in_log(host, packet, rule, key, now)),
+        Path::Full => Some(track::<_, Bucket>(host, packet, rule, key, now)),
+    }
+}
+
+/// The body of [`Host::charge`]. It also caches what the next packets can go by.
+#[inline(always)]
+pub fn charge<'a>(host: impl Host<'a>, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
+    let mut request = Request { limit: &rule.limit, now: now.earliest, cost };
+    if host.config().tick_slack_ns <= rule.longest_tick_ns && bucket.take_by_tick(host, &request) {
+        return true;
+    }
+    request.now = host.clock();
+    let wants_lease = leases::may_exist(host, rule) && leases::settle(host, rule, key, bucket, request.now);
+    let passes = admits(host, rule, key, bucket, &request, Mode::Spend);
+    if passes && wants_lease {
+        leases::grant(host, rule, key, bucket, request.now);
+    }
+    passes
+}
+
+#[inline(always)]
+fn admits<'a, H: Host<'a>>(
+    host: H,
+    rule: &Rule,
+    key: CacheKey,
+    entry: &impl Entry<'a, H>,
+    request: &Request,
+    mode: Mode,
+) -> bool {
+    let wait = entry.take(host, request, mode);
+    // A rule that bans must see every refusal.
+    if wait != Wait::NONE && !bans(host, rule) {
+        refusals::remember(host, refusal_tag(host, rule, key, || request.cost), request.now, wait.nanos());
+    }
+    wait == Wait::NONE
+}
+
+#[inline(always)]
+fn keep_known<'a>(host: impl Host<'a>, key: u64, bucket: &Bucket) {
+    if host.features().has(Features::DEFENCE) {
+        known::renew(host, key, &bucket.mark);
+    }
+}
+
+#[inline(always)]
+fn cost<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) -> u64 {
+    if host.features().has(Features::BYTE_RATES) { rule.limit.cost(packet, rule.cost) } else { rule.cost.into() }
+}
+
+#[inline(always)]
+fn bans<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
+    host.features().has(Features::BANNING_RULES) && rule.ban.is_on()
+}
+
+#[inline(always)]
+fn is_reported<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
+    host.features().has(Features::FLEET_RULES) && rule.report_after != 0
 }
 
 #[inline(never)]
@@ -41,20 +128,20 @@ fn track_in_log<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, key: u64,
 
 #[inline(always)]
 fn pressure<'a>(host: impl Host<'a>, rule: &Rule) -> &'a Pressure {
-    let dry_run = if host.plan().features.has(Features::DRY_RULES) { opaque(rule.dry_run as usize) } else { 0 };
+    let dry_run = if host.features().has(Features::DRY_RULES) { opaque(rule.dry_run as usize) } else { 0 };
     &host.state().pressure[dry_run % 2]
 }
 
 #[inline(always)]
-fn refusal_tag<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, key: u64) -> u64 {
+fn refusal_tag<'a>(host: impl Host<'a>, rule: &Rule, key: CacheKey, cost: impl FnOnce() -> u64) -> u64 {
     // Under a byte rate, refusing a large packet says nothing about a small one.
-    let by_size = host.plan().features.has(Features::BYTE_RATES) && rule.limit.counts_bytes();
-    key ^ rule.stamp ^ if by_size { packet.size.into() } else { 0 }
+    let by_size = host.features().has(Features::BYTE_RATES) && rule.limit.counts_bytes();
+    key.0 ^ rule.stamp ^ if by_size { mix(cost(), 1) } else { 0 }
 }
 
 #[inline(always)]
 fn has_shared_budgets<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
-    host.plan().features.has(Features::SHARED_BUDGETS) && shared_budgets::are_on(rule)
+    host.features().has(Features::SHARED_BUDGETS) && shared_budgets::are_on(rule)
 }
 
 #[inline(always)]
@@ -69,7 +156,6 @@ fn untracked<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) -> Reason {
 /// Inlined, since a call's return costs as much as the limiter on CPUs with return-stack mitigations.
 #[inline(always)]
 fn track<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &Rule, key: u64, now: Now) -> Reason {
-    let features = host.plan().features;
     let entry = match E::find(host, key) {
         Some(entry) => entry,
         None => match if E::HAS_TOKENS {
@@ -86,44 +172,42 @@ fn track<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &Rule
         },
     };
     let bucket = entry.bucket();
-    if features.has(Features::DEFENCE) {
-        known::renew(host, key, &bucket.mark);
-    }
+    keep_known(host, key, bucket);
 
-    let cost = E::cost(packet, rule);
-    let by_tick = E::HAS_TOKENS && host.plan().tick_slack_ns <= rule.longest_tick_ns;
-    let mut request = Request { limit: &rule.limit, now: now.latest(host), cost };
-    if by_tick && bucket.take_by_tick(host, &request, now) {
-        return passed(host, packet, rule, bucket, cost);
-    }
-    request.now = host.clock();
-    if by_tick {
-        bucket.note_if_steady(&request, now, now.latest(host));
-    }
-
+    let (cost, key) = (E::cost(packet, rule), CacheKey::of(packet.client, &rule.keying));
     let shared = has_shared_budgets(host, rule);
-    let mut wait = if shared { entry.take(host, &request, Mode::Peek) } else { Wait::NONE };
-    if wait == Wait::NONE {
-        if shared {
-            let reason = shared_budgets::take(host, packet, rule, request.now, true);
-            if reason.refuses() {
-                return reason;
-            }
+    if shared {
+        // The shared budgets are charged only for a packet that its source's own has room for.
+        let request = Request { limit: &rule.limit, now: host.clock(), cost };
+        if !admits(host, rule, key, &*entry, &request, Mode::Peek) {
+            return punished(host, packet, rule, bucket);
         }
-        wait = entry.take(host, &request, Mode::Spend);
-        if wait == Wait::NONE {
-            return passed(host, packet, rule, bucket, cost);
+        let reason = shared_budgets::take(host, packet, rule, request.now, true);
+        if reason.refuses() {
+            return reason;
         }
+    }
+    let passes = if E::HAS_TOKENS {
+        host.charge(rule, key, bucket, cost, now)
+    } else {
+        admits(host, rule, key, &*entry, &Request { limit: &rule.limit, now: host.clock(), cost }, Mode::Spend)
+    };
+    if !passes {
         if shared {
             shared_budgets::refund(host, packet, rule);
         }
+        return punished(host, packet, rule, bucket);
     }
+    if is_reported(host, rule) {
+        report(host, packet, rule, bucket, cost);
+    }
+    Reason::WithinLimit
+}
 
-    // A rule that bans must see every refusal, so it does not cache them.
-    if features.has(Features::BANNING_RULES) && rule.ban.is_on() {
-        ban::punish(host, packet, rule, &bucket.strikes, request.now);
-    } else {
-        refusals::remember(host, refusal_tag(host, packet, rule, key), request.now, wait.nanos());
+#[inline(always)]
+fn punished<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, bucket: &Bucket) -> Reason {
+    if bans(host, rule) {
+        ban::punish(host, packet, rule, &bucket.strikes, host.clock());
     }
     Reason::OverLimit
 }
@@ -147,7 +231,7 @@ fn introduce_apart<'a, H: Host<'a>, E: Entry<'a, H>>(
 #[inline(always)]
 fn introduce<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &Rule, key: u64, now: Now) -> Reason {
     let (cost, mut owed) = (E::cost(packet, rule), 0);
-    if host.plan().features.has(Features::DEFENCE) {
+    if host.features().has(Features::DEFENCE) {
         match pressure(host, rule).admit(host, key, now, 2 * cost <= rule.limit.capacity) {
             Admission::REFUSE => return Reason::NewSource,
             Admission::UNTRACKED => return untracked(host, packet, rule),
@@ -179,22 +263,14 @@ fn introduce<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &
     Reason::OverLimit
 }
 
-#[inline(always)]
-fn passed<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, bucket: &Bucket, cost: u64) -> Reason {
-    if host.plan().features.has(Features::FLEET_RULES) && rule.report_after != 0 {
-        report(host, packet, rule, bucket, cost);
-    }
-    Reason::WithinLimit
-}
-
 /// Only a source that has spent `report_after` is reported, so forged ones never reach the daemon.
 #[inline(never)]
 fn report<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, bucket: &Bucket, cost: u64) {
     let spent = host.fetch_add(&bucket.unreported, cost) + cost;
-    if spent >= rule.report_after && host.compare_and_swap(&bucket.unreported, spent, 0) == spent {
-        let length = *packet.family.pick(&rule.prefix_lengths);
-        if !host.report(&Source::new(packet.family, packet.source, length, rule.slot), spent) {
-            host.fetch_add(&bucket.unreported, spent);
-        }
+    if spent >= rule.report_after
+        && host.compare_and_swap(&bucket.unreported, spent, 0) == spent
+        && !host.report(&packet.client.prefix(&rule.prefix_lengths, rule.slot), spent)
+    {
+        host.fetch_add(&bucket.unreported, spent);
     }
 }

@@ -98,10 +98,15 @@ impl AddressTable {
     pub const MAX_STEPS: u32 = 24;
 
     #[inline(always)]
-    pub fn class<'a>(&self, host: impl Host<'a>, family: Family, address: &Address) -> u32 {
-        if family == Family::V6 {
-            return self.search_v6(host, address);
+    pub fn class<'a>(&self, host: impl Host<'a>, family: Family, address: Address) -> u32 {
+        match family {
+            Family::V4 => self.class_v4(host, address),
+            Family::V6 => self.search_v6(host, address.high, address.low),
         }
+    }
+
+    #[inline(always)]
+    pub fn class_v4<'a>(&self, host: impl Host<'a>, address: Address) -> u32 {
         let address = (address.high >> 32) as u32;
         if self.v4_filter_bits != 0 {
             let bit = address >> (32 - self.v4_filter_bits);
@@ -121,7 +126,8 @@ impl AddressTable {
     }
 
     #[inline(never)]
-    fn search_v6<'a>(&self, host: impl Host<'a>, address: &Address) -> u32 {
+    fn search_v6<'a>(&self, host: impl Host<'a>, high: u64, low: u64) -> u32 {
+        let address = Address { high, low };
         // Given constants, the verifier would follow the search to every one of its ends.
         let zero = host.state().zero.word.get() as u32;
         let last = bisect(self.v6_steps, zero, self.v6_count ^ zero, |at| {

@@ -1,14 +1,17 @@
-//! Per-CPU counters, and the sampling of refusals that feeds `top`.
+//! Per-CPU counters, and the sampling that feeds `top`.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{Now, Reason, Verdict, address::mix};
 
-const CELLS: usize = 24;
+/// Samplers keep time in units of 2 to this power nanoseconds, about a millisecond.
+const UNIT_SHIFT: u32 = 20;
 /// Sampling starts afresh about twice a second.
-const WINDOW_SHIFT: u32 = 29;
-/// In a window, this many refusals of one kind are each recorded. Then the stride doubles as their number does.
-const EXACT_SAMPLES: u64 = 1024;
+const WINDOW: u16 = 512;
+/// In a window, this many refusals of one kind are each recorded, and about twice as many stand for the rest.
+const EXACT_SAMPLES: u32 = 1024;
+/// Each frame brings the next sample this much nearer. So one comparison serves a flood, and the quiet after it.
+const FRAME_NS: u64 = 1 << 18;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -17,70 +20,86 @@ pub struct Count {
     pub bytes: u64,
 }
 
+impl core::iter::Sum for Count {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |a, b| Self { packets: a.packets + b.packets, bytes: a.bytes + b.bytes })
+    }
+}
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Sampler {
-    window: u32,
-    /// Refusals left to skip, and how many the next sample stands for.
-    skip: u32,
-    stride: u32,
-    sampled: u32,
+    /// The time of the next sample.
+    due: u64,
+    /// When the window began.
+    start: u16,
+    /// The low bits of the frames counted, at the last sample.
+    counted: u16,
+    /// In this window, up to the last sample.
+    seen: u32,
 }
 
 /// What one rule did on one interface and CPU.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Tally {
-    counts: [Count; CELLS],
-    /// One per reason, so that a forged flood does not thin out the samples of a heavy sender.
-    samplers: [Sampler; 8],
+pub struct Tally([ReasonTally; Reason::ROOM]);
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct ReasonTally {
+    dropped: Count,
+    passed: Count,
+    /// Each reason has its own, so that a forged flood does not thin out the samples of a heavy sender.
+    sampler: Sampler,
 }
 
 impl Tally {
-    #[inline(always)]
-    fn cell(reason: Reason, dry_run: bool) -> usize {
-        let reason = crate::opaque(reason as usize) & 15;
-        if dry_run && reason >= 8 { reason + 8 } else { reason }
+    pub fn get(&self, verdict: Verdict) -> Count {
+        let tally = &self.0[verdict.reason as usize];
+        if verdict.drops() { tally.dropped } else { tally.passed }
     }
 
-    pub fn get(&self, reason: Reason, dry_run: bool) -> Count {
-        self.counts[Self::cell(reason, dry_run)]
-    }
-
+    /// Counts a frame. True if it is to be sampled.
     #[inline(always)]
-    pub fn add(&mut self, verdict: Verdict, bytes: u32) {
-        let count = &mut self.counts[Self::cell(verdict.reason, verdict.dry_run)];
+    pub fn add(&mut self, verdict: Verdict, bytes: u32, now: Now) -> bool {
+        let ReasonTally { dropped, passed, sampler } = &mut self.0[verdict.reason as usize % Reason::ROOM];
+        let count = if verdict.drops() { dropped } else { passed };
         count.packets += 1;
         count.bytes += u64::from(bytes);
+        sampler.due = sampler.due.wrapping_sub(FRAME_NS);
+        sampler.due as i64 <= now.earliest as i64
     }
 
-    /// How many refusals this one stands for, or zero if it is skipped.
+    /// Returns how many frames this one stands for, and picks the next.
     #[inline(always)]
-    pub fn sample(&mut self, reason: Reason, now: Now) -> u32 {
-        let sampler = &mut self.samplers[reason as usize & 7];
-        let window = (now.earliest >> WINDOW_SHIFT) as u32;
-        if sampler.window == window && sampler.skip != 0 {
-            sampler.skip -= 1;
-            return 0;
-        }
-        // Nearly all of these are forged, and would push real offenders out of their table.
-        sampler.next(window, if reason == Reason::NewSource { 8 } else { 1 })
+    pub fn take_sample(&mut self, reason: Reason, now: Now) -> u32 {
+        // Only refusals make offenders. Nearly all new sources are forged, and would push real ones out of their table.
+        let exact = if reason.refuses() && reason != Reason::NewSource { EXACT_SAMPLES } else { EXACT_SAMPLES / 8 };
+        let ReasonTally { dropped, passed, sampler } = &mut self.0[reason as usize % Reason::ROOM];
+        sampler.next((dropped.packets + passed.packets) as u16, now, exact)
     }
 }
 
 impl Sampler {
-    #[inline(never)]
-    fn next(&mut self, window: u32, haste: u32) -> u32 {
-        if self.window != window {
-            *self = Self { window, skip: 0, stride: 1, sampled: 0 };
+    #[inline(always)]
+    fn next(&mut self, counted: u16, now: Now, exact: u32) -> u32 {
+        let time = (now.earliest >> UNIT_SHIFT) as u16;
+        // A frame that comes long after it was due is not one of those that were skipped.
+        let is_late = self.due.wrapping_add(u64::from(WINDOW / 8) << UNIT_SHIFT) < now.earliest;
+        let weight = if is_late { 1 } else { counted.wrapping_sub(self.counted).into() };
+        if time.wrapping_sub(self.start) >= WINDOW {
+            (self.start, self.seen) = (time, 0);
         }
-        let weight = self.stride;
-        self.sampled += haste;
-        let halvings = (u64::from(self.sampled) / (EXACT_SAMPLES / 2)).saturating_sub(1).min(20);
-        // A random stride of the right mean, since a fixed one could keep missing a source that takes turns.
-        let random = mix(u64::from(window) << 32 | u64::from(self.sampled), 0xbf58_476d_1ce4_e5b9) as u32;
-        self.skip = if halvings == 0 { 0 } else { random & ((2 << halvings) - 1) };
-        self.stride = self.skip + 1;
+        (self.counted, self.seen) = (counted, self.seen.saturating_add(weight));
+        self.due = now.earliest;
+        if self.seen >= exact {
+            // A whole window's frames at the rate so far, of which the time is known only to a tick.
+            let expected = u64::from(self.seen) * u64::from(WINDOW) / (u64::from(time.wrapping_sub(self.start)) + 4);
+            let mean = (expected / u64::from(2 * exact)).min(u64::from(u16::MAX / 4));
+            // A random stride of that mean, since a fixed one could keep missing a source that takes turns.
+            let random = mix(now.earliest ^ u64::from(self.seen), 0xbf58_476d_1ce4_e5b9) >> 32;
+            self.due += (((random * 2 * mean) >> 32) + 1) * FRAME_NS;
+        }
         weight
     }
 }

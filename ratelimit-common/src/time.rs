@@ -1,6 +1,6 @@
 //! The time, without reading the clock for every packet.
 
-use crate::Host;
+use crate::{Host, Path};
 
 /// A reading of the fine clock from earlier in this tick.
 #[derive(Clone, Copy, Debug)]
@@ -10,22 +10,30 @@ pub struct Now {
 }
 
 impl Now {
+    /// The first packet of a tick reads the fine clock, on the full path.
     #[inline(always)]
-    pub fn read<'a>(host: impl Host<'a>) -> Self {
+    pub fn read<'a>(host: impl Host<'a>, path: Path) -> Option<Self> {
         let state = host.state();
         let tick = host.tick();
         if state.tick.get() != tick {
+            path.full()?;
             // The time goes first: a CPU that sees the new tick must not pair it with the old time.
             state.tick_time.set(host.clock());
             state.tick.set(tick);
         }
-        Self { earliest: state.tick_time.get() }
+        Some(Self::of_last_tick(host))
+    }
+
+    /// For a packet that has been through [`Self::read`].
+    #[inline(always)]
+    pub fn of_last_tick<'a>(host: impl Host<'a>) -> Self {
+        Self { earliest: host.state().tick_time.get() }
     }
 
     /// Not earlier than the true time, unless the kernel's tick runs late.
     #[inline(always)]
     pub fn latest<'a>(self, host: impl Host<'a>) -> u64 {
-        self.earliest + host.plan().tick_slack_ns
+        self.earliest + host.config().tick_slack_ns
     }
 
     /// Reads the fine clock only when the tick leaves the answer open.

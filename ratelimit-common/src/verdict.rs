@@ -2,7 +2,7 @@
 
 /// Why a frame passed or was refused. The numbers index pinned counters, so they never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[repr(u32)]
+#[repr(u8)]
 pub enum Reason {
     NotIp = 0,
     Upkeep = 1,
@@ -42,9 +42,33 @@ impl Reason {
         Self::TotalLimit,
     ];
 
+    /// The counters have a place for this many.
+    pub const ROOM: usize = 32;
+
+    pub fn from_number(number: u32) -> Option<Self> {
+        Self::ALL.get(number as usize).copied()
+    }
+
     #[inline(always)]
     pub fn refuses(self) -> bool {
-        self as u32 >= Self::Malformed as u32
+        match self {
+            Self::NotIp
+            | Self::Upkeep
+            | Self::Ssh
+            | Self::Allowed
+            | Self::Established
+            | Self::NoRule
+            | Self::PassAction
+            | Self::WithinLimit => false,
+            Self::Malformed
+            | Self::Denied
+            | Self::Banned
+            | Self::DropAction
+            | Self::OverLimit
+            | Self::NewSource
+            | Self::SubnetLimit
+            | Self::TotalLimit => true,
+        }
     }
 
     /// The `reason` label.
@@ -69,27 +93,55 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+const _: () = assert!(Reason::ALL.len() <= Reason::ROOM);
+
+/// What is done with a frame. The numbers are XDP's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Action {
+    Drop = 1,
+    Pass = 2,
+    /// The frame is turned into an answer and sent back, so the stack never sees it.
+    Reply = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+// One that fitted a register would be packed and unpacked again between functions, inlined or not.
+#[cfg_attr(target_arch = "bpf", repr(align(32)))]
 pub struct Verdict {
-    pub reason: Reason,
     /// The deciding rule's counter slot, or [`crate::layout::NO_RULE_SLOT`].
     pub slot: u32,
-    /// Whether a refusal is only counted.
-    pub dry_run: bool,
+    pub reason: Reason,
+    pub action: Action,
 }
 
 impl Verdict {
+    /// In a `dry_run` a refusal is counted, and the frame passes.
+    #[inline(always)]
+    pub fn new(reason: Reason, slot: u32, dry_run: bool) -> Self {
+        Self { slot, reason, action: if reason.refuses() && !dry_run { Action::Drop } else { Action::Pass } }
+    }
+
+    /// Whether the frame is kept from the stack.
     #[inline(always)]
     pub fn drops(&self) -> bool {
-        self.reason.refuses() && !self.dry_run
+        match self.action {
+            Action::Pass => false,
+            Action::Drop | Action::Reply => true,
+        }
+    }
+
+    /// Whether the frame passed only because of a dry run.
+    pub fn would_drop(&self) -> bool {
+        self.reason.refuses() && !self.drops()
     }
 
     /// The `verdict` label.
     pub fn name(&self) -> &'static str {
-        match (self.reason.refuses(), self.dry_run) {
-            (false, _) => "pass",
-            (true, false) => "drop",
-            (true, true) => "would_drop",
+        match (self.drops(), self.reason.refuses()) {
+            (true, _) => "drop",
+            (false, true) => "would_drop",
+            (false, false) => "pass",
         }
     }
 }

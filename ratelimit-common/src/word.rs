@@ -1,6 +1,8 @@
 //! A word that CPUs, and the daemon, share.
 
 use core::sync::atomic::AtomicU64;
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::Ordering::SeqCst;
 
 /// Reads and writes are whole but unordered. [`crate::Atomics`] does the rest.
 #[derive(Default)]
@@ -41,5 +43,28 @@ impl Word {
     pub fn set(&self, value: u64) {
         // SAFETY: as for `get`.
         unsafe { self.0.as_ptr().write_volatile(value) }
+    }
+}
+
+/// The atomics of an ordinary program.
+#[cfg(not(target_arch = "bpf"))]
+#[derive(Clone, Copy)]
+pub struct Local;
+
+#[cfg(not(target_arch = "bpf"))]
+impl crate::Atomics for Local {
+    #[inline]
+    fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
+        word.0.compare_exchange(old, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+    }
+
+    #[inline]
+    fn set_bits(self, word: &Word, bits: u64) {
+        word.0.fetch_or(bits, SeqCst);
+    }
+
+    #[inline]
+    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
+        word.0.fetch_add(amount, SeqCst)
     }
 }

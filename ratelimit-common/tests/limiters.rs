@@ -1,36 +1,23 @@
 //! Each limiter against a model that is too plain to be wrong.
 
-use std::{collections::HashMap, sync::atomic::Ordering::SeqCst};
+use std::collections::HashMap;
 
 use bytemuck::Zeroable;
 use proptest::{prelude::*, test_runner::RngSeed};
 use ratelimit_common::{
-    Atomics, Word,
+    Local,
     limit::{Algorithm, Bucket, Limit, Log, Mode, Pace, Request, Wait, sliding_log::MAX_RING},
 };
 
 const START: u64 = 1_000_000_007;
 
-#[derive(Clone, Copy)]
-struct Cpu;
-
-impl Atomics for Cpu {
-    fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
-        word.0.compare_exchange(old, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
-    }
-
-    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
-        word.0.fetch_add(amount, SeqCst)
-    }
-}
-
 fn take(log: &Log, request: &Request, mode: Mode) -> Wait {
     if request.limit.is(Algorithm::TokenBucket) {
-        log.bucket.take_tokens(Cpu, request, mode)
+        log.bucket.take_tokens(Local, request, mode)
     } else if request.limit.is(Algorithm::SlidingLog) {
-        log.append(Cpu, request, mode, MAX_RING as u32 - 1)
+        log.append(Local, request, mode, MAX_RING as u32 - 1)
     } else {
-        log.bucket.take_from_window(Cpu, request, mode)
+        log.bucket.take_from_window(Local, request, mode)
     }
 }
 
@@ -140,7 +127,7 @@ proptest! {
             let bucket = Bucket::from_words([word, 0, 0, 0, 0]);
             let passed = |now| {
                 let request = Request { limit: &limit, now, cost: 1 };
-                (0..30).filter(|_| bucket.take_tokens(Cpu, &request, Mode::Spend) == Wait::NONE).count()
+                (0..30).filter(|_| bucket.take_tokens(Local, &request, Mode::Spend) == Wait::NONE).count()
             };
             prop_assert!(passed(START) <= 10);
             prop_assert!(passed(START + 15_000_000_000) >= 1);

@@ -6,8 +6,8 @@ use etherparse::{IpHeaders, Ipv4Header, Ipv6Extensions, Ipv6Header, Ipv6RawExtHe
 use proptest::{prelude::*, test_runner::RngSeed};
 use ratelimit_common::{
     Reason,
-    address::{Address, Family},
-    packet::{Packet, SYN, TCP, UDP, parse, parse_any},
+    address::{Address, Client, Family},
+    packet::{Packet, SYN, TCP, UDP, parse, usual_v4, usual_v6},
 };
 
 /// A frame, and what is in it.
@@ -40,6 +40,7 @@ fn frames() -> impl Strategy<Value = (Vec<u8>, Packet)> {
             let packet = Packet {
                 source: Address::from(ip(from)),
                 destination: Address::from(ip(to)),
+                client: Client::from(ip(from)),
                 family: Family::of(ip(from)),
                 protocol: if tcp { TCP } else { UDP },
                 hop_limit: if v6 { 9 } else { 0 },
@@ -79,16 +80,23 @@ proptest! {
     }
 
     #[test]
-    fn damage_never_panics_and_the_short_cut_changes_nothing(
+    fn damage_never_panics_and_the_short_parser_agrees(
         (mut frame, _) in frames(),
-        damage in prop::collection::vec((12..42_usize, prop_oneof![any::<u8>(), 0..64_u8]), 0..4),
+        damage in prop::collection::vec((12..74_usize, prop_oneof![any::<u8>(), 0..64_u8]), 0..4),
         padding in 0..100_usize,
     ) {
-        damage.into_iter().for_each(|(at, byte)| frame[at] = byte);
+        damage.into_iter().for_each(|(at, byte)| frame.get_mut(at).into_iter().for_each(|old| *old = byte));
         frame.resize(frame.len() + padding, 0);
-        let mut packet = Packet::EMPTY;
-        let general = parse_any(&frame[..], false, &mut packet).map(|()| packet);
-        prop_assert_eq!(parsed(&frame, false), general);
-        prop_assert!(general.is_err() || packet.size as usize <= frame.len() - 14);
+        let general = parsed(&frame, false);
+        if let Some(usual) = usual_v4(&frame[..]).or_else(|| usual_v6(&frame[..])) {
+            prop_assert_eq!(Ok(usual), general);
+        }
+        prop_assert!(general.is_err() || general.is_ok_and(|packet| packet.size as usize <= frame.len() - 14));
+    }
+
+    #[test]
+    fn the_short_parser_takes_every_plain_frame((frame, packet) in frames()) {
+        let is_plain = frame[12] != 0x81 && (frame[14] == 0x45 || (frame[12] == 0x86 && frame[20] != 0));
+        prop_assert_eq!(usual_v4(&frame[..]).or_else(|| usual_v6(&frame[..])), is_plain.then_some(packet));
     }
 }

@@ -1,7 +1,8 @@
 //! The decision code's host, when that is the kernel.
 
 use core::{
-    intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd},
+    cell::Cell,
+    intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_or, atomic_xadd},
     ptr,
 };
 
@@ -11,23 +12,33 @@ use aya_ebpf::{
     maps::{HashMap, lpm_trie::Key},
 };
 use ratelimit_common::{
-    Atomics, Host, Socket, Word,
+    Atomics, Host, Now, Socket, Word,
     address::Source,
-    ban::{Ban, Override, OverrideKey},
-    defence::Backlog,
-    layout::{Features, Plan, Rule, SIMULATED_TICK_SHIFT, State},
-    limit::{Bucket, Log},
-    opaque,
+    ban::{Ban, BanStatus, Override, OverrideKey},
+    cache::{Cache, CacheKey},
+    defence::{LookupBatch, Memory},
+    layout::{Features, HostLimits, ProgramConfig, Rule, SIMULATED_TICK_SHIFT, State},
+    limit::{Bucket, Log, Mode, Request, Wait},
+    masked,
     packet::Packet,
     tables::{MAX_RULES, Row},
 };
 
-use crate::{maps, socket};
+use crate::{frame::Context, globals, maps, socket};
 
+/// Features outside `POSSIBLE` are off, and asking about them costs nothing.
 #[derive(Clone, Copy)]
-pub struct Kernel;
+pub struct Kernel<const POSSIBLE: u64 = { Features::ALL.bits() }> {
+    pub context: Context,
+}
 
-impl Atomics for Kernel {
+#[inline(always)]
+pub fn fetch_add(word: &Word, amount: u64) -> u64 {
+    // SAFETY: the pointer comes from a live atomic.
+    unsafe { atomic_xadd::<u64, u64, { SeqCst }>(word.0.as_ptr(), amount) }
+}
+
+impl<const POSSIBLE: u64> Atomics for Kernel<POSSIBLE> {
     #[inline(always)]
     fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
         // SAFETY: the pointer comes from a live atomic.
@@ -35,9 +46,24 @@ impl Atomics for Kernel {
     }
 
     #[inline(always)]
-    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
+    fn set_bits(self, word: &Word, bits: u64) {
         // SAFETY: the pointer comes from a live atomic.
-        unsafe { atomic_xadd::<u64, u64, { SeqCst }>(word.0.as_ptr(), amount) }
+        unsafe { atomic_or::<u64, u64, { SeqCst }>(word.0.as_ptr(), bits) };
+    }
+
+    #[inline(always)]
+    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
+        fetch_add(word, amount)
+    }
+
+    #[inline(always)]
+    fn draw(self, request: &Request, word: &Word, overdraft: u64) -> bool {
+        globals::ratelimit_draw(request.limit, word, request.now, request.cost, overdraft) != 0
+    }
+
+    #[inline(always)]
+    fn take_from_window(self, bucket: &Bucket, request: &Request, mode: Mode) -> Wait {
+        Wait(globals::ratelimit_take_from_window(bucket, request.limit, request.now, request.cost, mode as u32))
     }
 }
 
@@ -51,31 +77,47 @@ fn get<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static V> {
 fn insert_counted<V>(map: &'static HashMap<u64, V>, key: u64, value: &V, count: &Word) -> bool {
     let inserted = map.insert(key, value, BPF_NOEXIST.into()).is_ok();
     if inserted {
-        Kernel.fetch_add(count, 1);
+        fetch_add(count, 1);
     }
     inserted
+}
+
+#[inline(always)]
+pub fn counter(map: &'static HashMap<Source, u64>, source: &Source) -> Option<&'static Word> {
+    // SAFETY: map values are aligned, and stay numbers while the program runs, even if the entry is reused.
+    map.get_ptr_mut(source).map(|count| unsafe { &*count.cast::<Word>() })
 }
 
 /// Adds to a counter, creating it if need be. False if the map is full.
 #[inline(always)]
 pub fn add_to(map: &'static HashMap<Source, u64>, source: &Source, amount: u64) -> bool {
-    match map.get_ptr_mut(source) {
-        Some(count) => {
-            // SAFETY: map values are aligned, and this program only ever adds to this one.
-            Kernel.fetch_add(unsafe { &*count.cast::<Word>() }, amount);
-            true
-        }
-        None => map.insert(source, amount, BPF_NOEXIST.into()).is_ok(),
-    }
+    counter(map, source).map(|count| fetch_add(count, amount)).is_some()
+        || map.insert(source, amount, BPF_NOEXIST.into()).is_ok()
 }
 
-impl Host<'static> for Kernel {
+impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
     type Bucket = &'static Bucket;
     type Log = &'static Log;
 
     #[inline(always)]
-    fn plan(self) -> &'static Plan {
-        maps::plan()
+    fn config(self) -> &'static ProgramConfig {
+        maps::config()
+    }
+
+    #[inline(always)]
+    fn features(self) -> Features {
+        let features = self.config().features.among(POSSIBLE);
+        if POSSIBLE == Features::PLAIN.bits() { features.with(Features::DEFENCE) } else { features }
+    }
+
+    #[inline(always)]
+    fn limits(self) -> &'static HostLimits {
+        maps::limits()
+    }
+
+    #[inline(always)]
+    fn cache(self) -> &'static Cache {
+        maps::cache()
     }
 
     #[inline(always)]
@@ -86,7 +128,7 @@ impl Host<'static> for Kernel {
     #[inline(always)]
     fn rule(self, index: u32) -> &'static Rule {
         let rules = maps::rules();
-        &rules.banks[opaque(index as usize) % MAX_RULES][rules.active.word.get() as usize % 2]
+        &rules.banks[masked(index as usize, MAX_RULES - 1)][rules.active.word.get() as usize % 2]
     }
 
     #[inline(always)]
@@ -95,18 +137,32 @@ impl Host<'static> for Kernel {
     }
 
     #[inline(always)]
-    fn defence_word(self, index: u32) -> Option<&'static Word> {
-        maps::SIGHTINGS.get(index)
+    fn known_word(self, key: u64) -> &'static Word {
+        // SAFETY: in all three, the daemon has made the memory as large as the config says, and the verifier checks it.
+        unsafe { maps::defence(Memory::KNOWN_START, self.config().defence.known_index(key)) }
     }
 
     #[inline(always)]
-    fn backlog(self) -> Option<&'static Backlog> {
-        maps::BACKLOGS.get(0)
+    fn invitation(self, key: u64) -> &'static Cell<u32> {
+        // SAFETY: as above. CPUs race for these cells, and any mix of what they write is a valid number.
+        unsafe { maps::defence(0, Memory::invitation_index(key)) }
+    }
+
+    #[inline(always)]
+    fn sighting(self, key: u64) -> &'static Cell<u16> {
+        let memory = &self.config().defence;
+        // SAFETY: as for an invitation.
+        unsafe { maps::defence(memory.sightings_start as usize, memory.sighting_index(key)) }
+    }
+
+    #[inline(always)]
+    fn lookup_batch(self) -> Option<&'static LookupBatch> {
+        maps::lookup_batch()
     }
 
     #[inline(always)]
     fn clock(self) -> u64 {
-        if self.plan().features.has(Features::SIMULATED_TIME) {
+        if self.features().has(Features::SIMULATED_TIME) {
             return self.state().simulated_time.word.get();
         }
         // SAFETY: the helper takes no arguments.
@@ -115,7 +171,7 @@ impl Host<'static> for Kernel {
 
     #[inline(always)]
     fn tick(self) -> u64 {
-        if self.plan().features.has(Features::SIMULATED_TIME) {
+        if self.features().has(Features::SIMULATED_TIME) {
             return self.clock() >> SIMULATED_TICK_SHIFT;
         }
         // SAFETY: the helper takes no arguments.
@@ -162,8 +218,7 @@ impl Host<'static> for Kernel {
 
     #[inline(always)]
     fn socket(self, packet: &Packet) -> Socket {
-        // SAFETY: the program's only packet is the one in its `Received`, and the verifier checks the context's type.
-        unsafe { socket::look_up(packet) }
+        socket::look_up(self.context, packet)
     }
 
     #[inline(always)]
@@ -174,5 +229,15 @@ impl Host<'static> for Kernel {
     #[inline(always)]
     fn report(self, source: &Source, spent: u64) -> bool {
         add_to(&maps::REPORTS, source, spent)
+    }
+
+    #[inline(always)]
+    fn charge(self, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
+        globals::ratelimit_charge(rule, bucket, key.0, cost, now.earliest) != 0
+    }
+
+    #[inline(always)]
+    fn look_up_bans(self, packet: &Packet, tag: u64, now: Now) -> BanStatus {
+        BanStatus::of_bits(globals::ratelimit_look_up_bans(packet, tag, now.earliest).into())
     }
 }

@@ -6,85 +6,103 @@
 #![expect(unsafe_code, reason = "maps and packets are raw pointers, which the verifier checks")]
 
 mod frame;
+mod globals;
 mod kernel;
 mod maps;
-mod received;
+mod packed;
+mod sample;
 mod socket;
 
-use aya_ebpf::{bindings::xdp_action, macros::xdp, programs::XdpContext};
-use aya_log_ebpf::debug;
+use aya_ebpf::{bindings::xdp_md, macros::xdp, programs::XdpContext};
 use ratelimit_common::{
-    Host, Now, Verdict,
-    address::{Address, Family, Source},
-    decide,
+    Action, Host, Now, Path, Reason, Verdict, decide,
     layout::{Features, NO_RULE_SLOT},
-    opaque,
     packet::{self, Frame, Packet},
 };
 
-use crate::{frame::XdpFrame, kernel::Kernel, received::Received};
+use crate::{frame::Context, kernel::Kernel, packed::Packed};
 
-const SAMPLES_BEFORE_TRUST: u64 = 3;
+/// What a short path returns when it gives up. No action has this number.
+const UNDECIDED: u32 = 0;
 
 #[xdp(frags)]
 pub fn ratelimit(context: XdpContext) -> u32 {
-    let features = Kernel.plan().features;
-    let now = Now::read(Kernel);
-    let frame = XdpFrame::new(&context);
-    let mut received = Received::new(context.ctx);
-    let parsed = packet::parse(frame, features.has(Features::RAW_IP), &mut received.packet);
-    received.blur();
-
-    let verdict = match parsed {
-        Ok(()) => decide(Kernel, &received.packet, now),
-        Err(reason) => {
-            received.packet.frame_size = frame.length(usize::MAX) as u32;
-            let expired = features.has(Features::DEADLINE) && !now.is_before(Kernel, Kernel.plan().deadline);
-            Verdict { reason, slot: NO_RULE_SLOT, dry_run: features.has(Features::DRY_RUN) || expired }
+    const PLAIN: u64 = Features::PLAIN.bits();
+    let host: Kernel = Kernel { context: Context::new(&context) };
+    // The verifier removes the side that a policy does not take.
+    if host.config().is_plain != 0 {
+        if let Some(action) = short_path(Kernel::<PLAIN> { context: host.context }) {
+            return action as u32;
         }
-    };
-
-    if let Some(tally) = maps::TALLIES.get_ptr_mut(verdict.slot) {
-        // SAFETY: the value is this CPU's own, and XDP programs do not nest.
-        let tally = unsafe { &mut *tally };
-        tally.add(verdict, received.packet.frame_size);
-        if verdict.reason.refuses() {
-            let weight = tally.sample(verdict.reason, now);
-            if weight != 0 {
-                record_offender(&received.packet, verdict.slot, verdict.reason as u32, weight);
-            }
-        }
+    } else if let action @ 1.. = general_short_path(host) {
+        return action;
     }
-    if verdict.drops() { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
+    let (verdict, frame_size) = Packed(ratelimit_full_path(context.ctx)).unpack();
+    count(host, verdict, Now::of_last_tick(host), || frame_size) as u32
 }
 
-/// Adds a sample of refusals to its source's count, for `top`.
+/// A call, so that its stack is free again for the full path.
 #[inline(never)]
-fn record_offender(packet: &Packet, slot: u32, reason: u32, weight: u32) {
-    // The frame ended before its source address.
-    if packet.source.high | packet.source.low == 0 {
-        return;
+fn general_short_path(host: Kernel) -> u32 {
+    short_path(host).map_or(UNDECIDED, |action| action as u32)
+}
+
+#[inline(always)]
+fn short_path<const POSSIBLE: u64>(host: Kernel<POSSIBLE>) -> Option<Action> {
+    if host.features().has(Features::RAW_IP) {
+        return None;
     }
-    let length = if slot == NO_RULE_SLOT {
-        *packet.family.pick(&Kernel.plan().prefix_lengths)
-    } else {
-        *packet.family.pick(&maps::rules().slot_prefix_lengths[opaque(slot as usize) % NO_RULE_SLOT as usize])
-    };
-    let source = Source::new(packet.family, packet.source, length, reason << 16 | slot);
-    let known = maps::OFFENDERS.get_ptr(source).map_or(0, |count| {
-        // SAFETY: a map's memory stays a number while the program runs.
-        unsafe { *count }
+    let now = Now::read(host, Path::Short)?;
+    let frame = host.context.first_buffer();
+    // Each family gets a copy of what follows, in which it is a constant.
+    match packet::usual_v4(frame) {
+        Some(packet) => decide_usual(host, &packet, now),
+        None => decide_usual(host, &packet::usual_v6(frame)?, now),
+    }
+}
+
+#[inline(always)]
+fn decide_usual<const POSSIBLE: u64>(host: Kernel<POSSIBLE>, packet: &Packet, now: Now) -> Option<Action> {
+    let verdict = decide(host, Path::Short, packet, now)?;
+    // The commonest verdicts each get a copy, in which the counter's place is a constant.
+    let host = Kernel { context: host.context };
+    // It reads the length again, which is quicker than keeping it.
+    macro_rules! count {
+        ($reason:expr) => {
+            count(host, Verdict { reason: $reason, ..verdict }, now, || host.context.first_buffer().length() as u32)
+        };
+    }
+    Some(match verdict.reason {
+        Reason::OverLimit => count!(Reason::OverLimit),
+        Reason::WithinLimit => count!(Reason::WithinLimit),
+        Reason::NewSource => count!(Reason::NewSource),
+        other => count!(other),
+    })
+}
+
+/// A global function: the verifier goes through it once, not once for each way in which the short path can give up.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn ratelimit_full_path(context: *mut xdp_md) -> u64 {
+    let host: Kernel = Kernel { context: Context::of_global(context) };
+    let features = host.features();
+    let mut packet = Packet::EMPTY;
+    let verdict = Now::read(host, Path::Full).and_then(|now| match globals::parse(host, &mut packet) {
+        Ok(()) => decide(host, Path::Full, &packet, now),
+        Err(reason) => {
+            let expired = features.has(Features::DEADLINE) && !now.is_before(host, host.config().deadline);
+            Some(Verdict::new(reason, NO_RULE_SLOT, features.has(Features::DRY_RUN) || expired))
+        }
     });
-    // A forged source is sampled once, by chance, and must not get the weight of the thousands that were skipped.
-    kernel::add_to(&maps::OFFENDERS, &source, if known < SAMPLES_BEFORE_TRUST { 1 } else { weight.into() });
-    if known == 0 {
-        let Address { high, low } = packet.source;
-        // As ::ffff:a.b.c.d, since a second message would double the code that the verifier must remove.
-        let words = if packet.family == Family::V4 { [0, 0xffff << 32 | high >> 32] } else { [high, low] };
-        // SAFETY: any 16 bytes are an array of 16 bytes.
-        let address: [u8; 16] = unsafe { core::mem::transmute(words.map(u64::to_be)) };
-        debug!((), "refusing {:i}: protocol {}, port {}, reason {}", address, packet.protocol, packet.port, reason);
+    Packed::new(verdict.unwrap_or(Verdict::new(Reason::NoRule, NO_RULE_SLOT, false)), packet.frame_size).0
+}
+
+#[inline(always)]
+fn count(host: Kernel, verdict: Verdict, now: Now, frame_size: impl FnOnce() -> u32) -> Action {
+    if maps::tally(verdict.slot).is_some_and(|tally| tally.add(verdict, frame_size(), now)) {
+        sample::ratelimit_sample(host.context.as_ptr(), Packed::new(verdict, 0).0);
     }
+    verdict.action
 }
 
 #[panic_handler]

@@ -10,12 +10,13 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, PerCpuArray},
 };
 use ratelimit_common::{
-    Word,
     address::Source,
     ban::{Ban, Override},
-    defence::Backlog,
-    layout::{Plan, Rules, State},
+    cache::Cache,
+    defence::LookupBatch,
+    layout::{HostLimits, ProgramConfig, RuleBanks, State},
     limit::{Bucket, Log},
+    opaque,
     tables::Row,
     tally::Tally,
 };
@@ -27,11 +28,9 @@ pub static BUCKETS: HashMap<u64, Bucket> = HashMap::with_max_entries(1, 0);
 pub static LOGS: HashMap<u64, Log> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static OFFENDERS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
-#[map]
-pub static SIGHTINGS: Array<Word> = Array::with_max_entries(1, 0);
 /// Each program's own, and no stand-in.
 #[map]
-pub static BACKLOGS: PerCpuArray<Backlog> = PerCpuArray::with_max_entries(1, 0);
+static LOOKUP_BATCHES: PerCpuArray<[u64; size_of::<LookupBatch>() / 8]> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 pub static BANS: HashMap<Source, Ban> = HashMap::with_max_entries(1, 0);
 #[map]
@@ -39,31 +38,47 @@ pub static OVERRIDES: LpmTrie<[u32; 5], Override> = LpmTrie::with_max_entries(1,
 #[map]
 pub static ROWS: Array<Row> = Array::with_max_entries(1, 0);
 #[map]
-pub static TALLIES: PerCpuArray<Tally> = PerCpuArray::with_max_entries(1, 0);
+static TALLIES: PerCpuArray<Tally> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 pub static PEERS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static REPORTS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
 
-// Global data needs no lookup: its address is a constant of the loaded program. `PLAN` is `mut` only so that the
+// Global data needs no lookup: its address is a constant of the loaded program. `CONFIG` is `mut` only so that the
 // compiler does not assume its value. It is frozen before loading, so the verifier does.
 #[unsafe(no_mangle)]
-#[unsafe(link_section = ".rodata.plan")]
-static mut PLAN: MaybeUninit<Plan> = MaybeUninit::zeroed();
+#[unsafe(link_section = ".rodata.config")]
+static mut CONFIG: MaybeUninit<ProgramConfig> = MaybeUninit::zeroed();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".data.limits")]
+static mut LIMITS: MaybeUninit<HostLimits> = MaybeUninit::zeroed();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.state")]
 static mut STATE: MaybeUninit<State> = MaybeUninit::zeroed();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.rules")]
-static mut RULES: MaybeUninit<Rules> = MaybeUninit::zeroed();
+static mut RULES: MaybeUninit<RuleBanks> = MaybeUninit::zeroed();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.cache")]
+static mut CACHE: MaybeUninit<Cache> = MaybeUninit::zeroed();
+/// Only the start of it: the real map is as large as the policy needs.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.defence")]
+static mut DEFENCE: u64 = 0;
 
 /// What a new sliding log is copied from.
 pub static EMPTY_LOG: [u64; size_of::<Log>() / 8] = [0; size_of::<Log>() / 8];
 
 #[inline(always)]
-pub fn plan() -> &'static Plan {
+pub fn config() -> &'static ProgramConfig {
     // SAFETY: the loader fills it, and nothing writes it afterwards.
-    unsafe { &*(&raw const PLAN).cast() }
+    unsafe { &*(&raw const CONFIG).cast() }
+}
+
+#[inline(always)]
+pub fn limits() -> &'static HostLimits {
+    // SAFETY: as for the config.
+    unsafe { &*(&raw const LIMITS).cast() }
 }
 
 #[inline(always)]
@@ -73,7 +88,39 @@ pub fn state() -> &'static State {
 }
 
 #[inline(always)]
-pub fn rules() -> &'static Rules {
-    // SAFETY: any bytes are valid `Rules`, and the daemon writes only the bank that no packet is reading.
+pub fn rules() -> &'static RuleBanks {
+    // SAFETY: any bytes are valid `RuleBanks`. The daemon does write the idle bank and the prefix lengths while this
+    // reference lives. A packet reads only the active bank, which stays as it is until every packet has left it, and a
+    // prefix length is one aligned load, of which either value serves.
     unsafe { &*(&raw const RULES).cast() }
+}
+
+#[inline(always)]
+pub fn cache() -> &'static Cache {
+    // SAFETY: any bytes are a valid `Cache`, and it changes only through atomics.
+    unsafe { &*(&raw const CACHE).cast() }
+}
+
+#[inline(always)]
+pub fn tally(slot: u32) -> Option<&'static mut Tally> {
+    // SAFETY: the value is this CPU's own, XDP programs do not nest, and no caller holds it across another's call.
+    TALLIES.get_ptr_mut(slot).map(|tally| unsafe { &mut *tally })
+}
+
+#[inline(always)]
+pub fn lookup_batch() -> Option<&'static LookupBatch> {
+    // SAFETY: any bytes are a valid batch. It is this CPU's own, and XDP programs do not nest.
+    LOOKUP_BATCHES.get_ptr_mut(0).map(|words| unsafe { &*words.cast() })
+}
+
+/// An element of the table that begins `start` bytes into the flood defence's memory.
+///
+/// # Safety
+/// The element must be within the memory, and any bytes a valid `T`.
+#[inline(always)]
+pub unsafe fn defence<T>(start: usize, index: usize) -> &'static T {
+    // Through a number, as the compiler must not go by the stand-in's size.
+    let address = opaque(&raw const DEFENCE as usize) + start + index * size_of::<T>();
+    // SAFETY: passed on to the caller.
+    unsafe { &*(address as *const T) }
 }

@@ -10,7 +10,7 @@ use ratelimit_common::{
     packet::{Packet, TCP},
 };
 
-use crate::received::Received;
+use crate::frame::Context;
 
 // Linux's TCP states, which UDP borrows: a connected UDP socket is `ESTABLISHED`.
 const ESTABLISHED: u32 = 1;
@@ -22,10 +22,8 @@ const CLOSE_WAIT: u32 = 8;
 const LAST_ACK: u32 = 9;
 const CLOSING: u32 = 11;
 
-/// # Safety
-/// `packet` must be the one in a `Received`.
 #[inline(always)]
-pub unsafe fn look_up(packet: &Packet) -> Socket {
+pub fn look_up(context: Context, packet: &Packet) -> Socket {
     let (source, destination) = (packet.source, packet.destination);
     let ports = (packet.source_port << 16 | packet.port).to_be();
     let (mut tuple, length) = match packet.family {
@@ -37,9 +35,9 @@ pub unsafe fn look_up(packet: &Packet) -> Socket {
     };
     let tuple = tuple.as_mut_ptr().cast::<bpf_sock_tuple>();
 
-    // SAFETY: the caller vouches for the context, the tuple has `length` bytes, and a found socket is released.
+    // SAFETY: the tuple has `length` bytes, and a found socket is released.
     let state = unsafe {
-        let context = Received::context_of(packet).cast();
+        let context = context.as_ptr().cast();
         let namespace = i64::from(BPF_F_CURRENT_NETNS) as u64;
         // The two kinds of socket have different types for the verifier, so each is read by its own instruction.
         if packet.protocol == TCP {

@@ -92,6 +92,11 @@ impl Flood {
         Self { frame: frames::udp(sources.addr()), forge, _object: object, _namespace: namespace }
     }
 
+    /// Sends this frame instead. It must be untagged, and from an address in the prefix.
+    pub fn of(self, frame: Vec<u8>) -> Self {
+        Self { frame, ..self }
+    }
+
     /// Returns how long it took.
     pub fn send(&self, packets: u32) -> Duration {
         let start = Instant::now();
@@ -99,6 +104,15 @@ impl Flood {
         assert_ne!(verdict, 0, "the subject was not called");
         start.elapsed()
     }
+}
+
+/// The action on a frame whose IP header, and all after it, lies outside its first buffer, as with mlx5.
+pub fn run_in_fragments(subject: BorrowedFd, frame: &[u8]) -> u32 {
+    let mut object = Ebpf::load(OBJECT).unwrap();
+    let [measure, wrapper] = ["first_buffer_length", "empty_first_buffer"].map(|name| load(&mut object, name));
+    ProgramArray::try_from(object.map_mut("SUBJECT").unwrap()).unwrap().set(0, &program_fd(subject), 0).unwrap();
+    let (first_buffer, _) = test_run(measure.as_fd(), &[0; 9000], 1).unwrap();
+    test_run(wrapper.as_fd(), &[&vec![0; first_buffer as usize - 14], frame].concat(), 1).unwrap().0
 }
 
 /// aya puts only its own kind of descriptor into a map, and makes one only from an id.

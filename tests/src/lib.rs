@@ -7,6 +7,7 @@ pub mod fleet;
 pub mod flood;
 pub mod frames;
 mod process;
+pub mod release;
 mod sandbox;
 pub mod simulated;
 

@@ -120,6 +120,6 @@ impl Limiter {
     /// The name of the rule that decides a frame, or "" if none does.
     #[track_caller]
     pub fn rule(&self, frame: &[u8]) -> &str {
-        self.kernel.ledger().slots.get(self.verdict(frame).slot as usize).map_or("", String::as_str)
+        self.kernel.slots().names.get(self.verdict(frame).slot as usize).map_or("", String::as_str)
     }
 }

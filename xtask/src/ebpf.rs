@@ -72,7 +72,7 @@ fn toolchain(shell: &Shell) -> Result<String> {
 }
 
 /// Kept outside the checkout, as it takes minutes to make.
-fn cache() -> Result<PathBuf> {
+pub fn cache() -> Result<PathBuf> {
     Ok(std::env::home_dir().context("no home folder")?.join(".cache/ratelimit-build"))
 }
 

@@ -3,6 +3,7 @@
 mod dist;
 mod ebpf;
 mod proxies;
+mod release;
 mod setup;
 mod test;
 mod vm;

@@ -11,6 +11,7 @@ pub const TEST_PACKAGES: &[&str] = &[
     "openssl",
     "faketime",
     "tmux",
+    "strace",
     "groff-base",
     "systemd",
     "binutils",

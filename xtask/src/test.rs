@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, setup};
+use crate::{ebpf, release, setup, vm};
 
 /// Builds as the user, and runs only the finished programs as root.
 pub fn root_runner() -> Vec<&'static str> {
@@ -13,6 +13,7 @@ pub fn root_runner() -> Vec<&'static str> {
 
 pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     setup::for_tests(shell)?;
+    release::install(shell)?;
     let runner = root_runner();
     // The tests of the `tests` package run this binary, which cargo does not know.
     cmd!(shell, "cargo build --locked --bins").run()?;
@@ -20,8 +21,12 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
 }
 
 pub fn bench(shell: &Shell, sections: &[String]) -> Result<()> {
-    setup::packages(shell, setup::BENCH_PACKAGES)?;
-    run_as_root(shell, "release", "bench", sections)
+    let (counted, timed): (Vec<_>, Vec<_>) = sections.iter().cloned().partition(|name| name == "instructions");
+    if counted.is_empty() || !timed.is_empty() {
+        setup::packages(shell, setup::BENCH_PACKAGES)?;
+        run_as_root(shell, "release", "bench", &timed)?;
+    }
+    if timed.is_empty() || !counted.is_empty() { vm::count_instructions(shell) } else { Ok(()) }
 }
 
 pub fn demo(shell: &Shell, arguments: &[String]) -> Result<()> {

@@ -74,6 +74,7 @@ pub fn run(shell: &Shell, options: &Options) -> Result<()> {
                 initramfs: guest.initramfs(kernel)?,
                 // A second CPU is slow to emulate, and only the data path's verdicts depend on one.
                 cpus: if *name == "data_path" { 2 } else { 1 },
+                counts_instructions: false,
             });
         }
         guests.push(guest);
@@ -94,6 +95,17 @@ pub fn run(shell: &Shell, options: &Options) -> Result<()> {
     let failed = failed.into_inner().unwrap_or_else(PoisonError::into_inner);
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     Ok(())
+}
+
+/// Runs the benchmark on a CPU whose clock advances by one nanosecond for each instruction.
+pub fn count_instructions(shell: &Shell) -> Result<()> {
+    setup::packages(shell, &[HOST_PACKAGES, guest::PACKAGES].concat())?;
+    let (kernel, mut guest) = (Kernel::fetch(shell, "6.12")?, Guest::new(shell)?);
+    guest.add_program(&build(shell, &["build", "--release", "--bin", "ratelimit-user"])?)?;
+    let bench = guest.add_program(&build(shell, &["build", "--release", "--bin", "bench"])?)?;
+    guest.set_command([bench.as_str()].into_iter())?;
+    let (image, initramfs) = (kernel.image(), guest.initramfs(&kernel)?);
+    Machine { name: String::new(), image, initramfs, cpus: 1, counts_instructions: true }.run(Duration::from_mins(30))
 }
 
 /// Runs cargo with arguments that end in a target's name, and returns that program.

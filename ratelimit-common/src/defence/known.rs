@@ -4,7 +4,7 @@
 //! number. Generations pass with inserts, as entries age in the LRU map, so evicted sources fade by themselves.
 
 use super::Memory;
-use crate::{Host, Word};
+use crate::{Host, Word, opaque};
 
 const HALF: u32 = 31;
 const HALF_MASK: u64 = (1 << HALF) - 1;
@@ -16,8 +16,8 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub fn known_word(&self, key: u64) -> u32 {
-        (key >> 32) as u32 & self.known_mask
+    pub fn known_index(&self, key: u64) -> usize {
+        (key >> 32) as usize & self.known_mask as usize
     }
 }
 
@@ -44,22 +44,26 @@ pub fn with(word: u64, key: u64, generation: u64) -> u64 {
 
 #[inline(always)]
 fn generation<'a>(host: impl Host<'a>) -> u64 {
-    host.plan().defence.generation(host.state().inserted.word.get())
+    host.config().defence.generation(host.state().inserted.word.get())
 }
 
 /// Never false for a source that was added in this generation or the last.
 #[inline(always)]
-pub(super) fn holds<'a>(host: impl Host<'a>, key: u64) -> bool {
-    let word = host.defence_word(host.plan().defence.known_word(key)).map_or(0, Word::get);
-    let has_key = |word: u64| !word & bits(key) == 0 || !(word >> HALF) & bits(key) == 0;
+pub(crate) fn holds<'a>(host: impl Host<'a>, key: u64) -> bool {
+    let word = host.known_word(key).get();
     // Nearly every stranger fails the first test, which spares it the second.
-    has_key(word) && has_key(as_of(word, generation(host)))
+    let either = (word | word >> HALF) as u32 | 1 << HALF;
+    if either >> (key & 31) & either >> (key >> 5 & 31) & either >> (key >> 10 & 31) & 1 == 0 {
+        return false;
+    }
+    let (word, bits) = (as_of(word, generation(host)), bits(opaque(key as usize) as u64));
+    !word & bits == 0 || !(word >> HALF) & bits == 0
 }
 
 /// False if other CPUs kept getting in first.
 #[inline(never)]
 pub(crate) fn add<'a>(host: impl Host<'a>, key: u64) -> bool {
-    let Some(word) = host.defence_word(host.plan().defence.known_word(key)) else { return true };
+    let word = host.known_word(key);
     (0..3).any(|_| {
         let old = word.get();
         host.compare_and_swap(word, old, with(old, key, generation(host))) == old

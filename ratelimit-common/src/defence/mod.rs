@@ -4,18 +4,18 @@
 //! bounds how fast the table turns over. When either runs out the host is *flooded*. The more often a source has been
 //! seen, the further it may overdraw both, which is how real clients, who repeat themselves, get ahead of forged ones.
 
-mod backlog;
+mod batch;
 pub mod known;
 mod sighting;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::backlog::Backlog;
+pub use self::batch::LookupBatch;
 use self::sighting::History;
 use crate::{
     Atomics, Host, Now, Word,
-    layout::Line,
-    limit::{Limit, token_bucket},
+    layout::CachePadded,
+    limit::{Limit, Request},
 };
 
 /// The host counts as flooded for between one and two of these after its last refusal.
@@ -23,42 +23,47 @@ const CALM_AFTER_NS: u64 = 1_000_000_000;
 /// Lets a small table fill up at once the first time. For the default table it is no more than the usual overdraft.
 const FREE_ROOM: u64 = 32_768;
 
-/// Where the defence's three tables are in its one array of words: known sources, invitations, then sightings.
+/// The sizes of the defence's three tables. In the kernel they lie in one value: invitations, known sources, sightings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Memory {
     known_mask: u32,
     sighting_mask: u32,
+    /// In bytes, as is `KNOWN_START`.
+    pub sightings_start: u32,
     /// A generation lasts 2 to this power inserts.
     generation_shift: u32,
 }
 
 impl Memory {
-    const INVITATION_WORDS: u32 = 1 << 14;
+    pub const INVITATIONS: usize = 1 << 15;
+    pub const KNOWN_START: usize = Self::INVITATIONS * size_of::<u32>();
 
     pub fn for_table(sources: u32) -> Self {
         // A small table is no reason to forget a newcomer sooner: that depends on the flood's rate.
         let scale = sources.next_power_of_two().max(1 << 18);
-        Self { known_mask: scale / 4 - 1, sighting_mask: scale * 4 - 1, generation_shift: scale.ilog2() }
+        // The verifier follows no offset of 512 MiB or more.
+        let (known, sightings) = (scale.min(1 << 26) / 4, scale.min(1 << 23) * 16);
+        Self {
+            known_mask: known - 1,
+            sighting_mask: sightings - 1,
+            sightings_start: Self::KNOWN_START as u32 + known * size_of::<u64>() as u32,
+            generation_shift: scale.ilog2(),
+        }
     }
 
-    pub fn words(&self) -> u32 {
-        self.sighting_word(u64::MAX) + 1
-    }
-
-    #[inline(always)]
-    pub fn sighting_word(&self, key: u64) -> u32 {
-        self.first_invitation() + Self::INVITATION_WORDS + ((key >> 16) as u32 & self.sighting_mask)
-    }
-
-    #[inline(always)]
-    fn invitation_word(&self, key: u64) -> u32 {
-        self.first_invitation() + (key >> 16) as u32 % Self::INVITATION_WORDS
+    pub fn bytes(&self) -> u32 {
+        self.sightings_start + (self.sighting_mask + 1) * size_of::<u16>() as u32
     }
 
     #[inline(always)]
-    fn first_invitation(&self) -> u32 {
-        self.known_mask + 1
+    pub fn sighting_index(&self, key: u64) -> usize {
+        (key >> 16) as usize & self.sighting_mask as usize
+    }
+
+    #[inline(always)]
+    pub fn invitation_index(key: u64) -> usize {
+        (key >> 16) as usize % Self::INVITATIONS
     }
 }
 
@@ -70,9 +75,11 @@ pub struct Pressure {
     pub flooded_until: Word,
     /// The tick in which `new_sources` last ran out. Strangers need not ask again before the next.
     spent_at: Word,
-    padding: [u64; 6],
-    new_sources: Line,
-    inserts: Line,
+    /// The same for `inserts`.
+    inserts_spent_at: Word,
+    padding: [u64; 5],
+    new_sources: CachePadded,
+    inserts: CachePadded,
 }
 
 /// One word, as a BPF function returns no more.
@@ -94,21 +101,22 @@ impl Admission {
 }
 
 impl Pressure {
-    /// The path that a flood of forged sources takes. `TRACK` only says that the source is worth a lookup.
+    /// The path that a flood of forged sources takes. If true, the packet is refused.
     #[inline(always)]
-    pub(crate) fn screen<'a>(&self, host: impl Host<'a>, key: u64, now: Now) -> Admission {
-        if !self.is_flooded(now) || known::holds(host, key) {
-            Admission::TRACK
-        } else if self.is_spent(now) && backlog::defer(host, key, now) {
-            Admission::REFUSE
-        } else {
-            self.meet(host, key, now)
-        }
+    pub(crate) fn defers<'a>(&self, host: impl Host<'a>, key: u64, now: Now) -> bool {
+        self.is_spent(now) && batch::defer(host, key, now)
     }
 
+    /// `TRACK` only says that the source is worth a lookup, and then nothing has been changed.
     #[inline(never)]
-    fn meet<'a>(&self, host: impl Host<'a>, key: u64, now: Now) -> Admission {
-        if sighting::history(host, key).is_some() { Admission::TRACK } else { self.admit_stranger(host, key, now) }
+    pub(crate) fn meet<'a>(&self, host: impl Host<'a>, key: u64, now: Now) -> Admission {
+        if sighting::history(host, key).is_some() {
+            return Admission::TRACK;
+        }
+        if self.is_spent(now) {
+            batch::count_stranger(host);
+        }
+        self.admit_stranger(host, key, now)
     }
 
     #[inline(always)]
@@ -128,7 +136,7 @@ impl Pressure {
         let Some(History { seen, owed }) = sighting::history(host, key) else {
             return self.admit_stranger(host, key, now);
         };
-        let admitted = self.take_new_source(host, now, seen * (host.plan().new_sources.capacity / 64 + 1));
+        let admitted = self.take_new_source(host, now, seen * (host.limits().new_sources.capacity / 64 + 1));
         // Random sources meet again by chance, and a flood may send each twice, so that alone earns no bucket.
         let can_wait = seen == 1 && (owed == 0 || two_fit) && self.is_flooded(now);
         if admitted && !can_wait && self.take_insert(host, now, self.insert_overdraft(host, now, seen)) {
@@ -142,14 +150,15 @@ impl Pressure {
     /// The budget's capacity is half of the table.
     #[inline(always)]
     fn insert_overdraft<'a>(&self, host: impl Host<'a>, now: Now, seen: u64) -> u64 {
-        let half = host.plan().inserts.capacity;
+        let half = host.limits().inserts.capacity;
         let evicts_nobody = host.state().inserted.word.get() < 2 * half;
         let is_within_budget = self.spent_at.get() + CALM_AFTER_NS < now.earliest;
         (seen * (half / 16)).max(if evicts_nobody && is_within_budget { half.min(FREE_ROOM) } else { 0 })
     }
 
+    /// If so, a source that is not known must get past [`Self::defers`] and [`Self::meet`] to be worth a lookup.
     #[inline(always)]
-    fn is_flooded(&self, now: Now) -> bool {
+    pub(crate) fn is_flooded(&self, now: Now) -> bool {
         now.earliest < self.flooded_until.get()
     }
 
@@ -158,30 +167,37 @@ impl Pressure {
         self.spent_at.get() == now.earliest
     }
 
-    /// Runs on the tick clock: a flood then reads no clock, and at worst gets a tick's budget a little late.
     #[inline(always)]
     fn take_new_source<'a>(&self, host: impl Host<'a>, now: Now, overdraft: u64) -> bool {
-        if overdraft == 0 && self.is_spent(now) {
-            return false;
-        }
-        let taken = self.take(host, &host.plan().new_sources, &self.new_sources, now, overdraft);
-        if !taken && !self.is_spent(now) {
-            self.spent_at.set(now.earliest);
-        }
-        taken
+        self.take(host, &host.limits().new_sources, (&self.new_sources, &self.spent_at), now, overdraft)
     }
 
     #[inline(always)]
     fn take_insert<'a>(&self, host: impl Host<'a>, now: Now, overdraft: u64) -> bool {
-        self.take(host, &host.plan().inserts, &self.inserts, now, overdraft)
+        self.take(host, &host.limits().inserts, (&self.inserts, &self.inserts_spent_at), now, overdraft)
     }
 
+    /// Runs on the tick clock: a flood then reads no clock, and at worst gets a tick's budget a little late.
     #[inline(always)]
-    fn take(&self, atomics: impl Atomics, limit: &Limit, budget: &Line, now: Now, overdraft: u64) -> bool {
-        let taken = token_bucket::overdraw(atomics, limit, &budget.word, now.earliest, overdraft);
+    fn take(
+        &self,
+        atomics: impl Atomics,
+        limit: &Limit,
+        (budget, spent_at): (&CachePadded, &Word),
+        now: Now,
+        overdraft: u64,
+    ) -> bool {
+        let is_spent = spent_at.get() == now.earliest;
+        if overdraft == 0 && is_spent {
+            return false;
+        }
+        let taken = atomics.draw(&Request { limit, now: now.earliest, cost: 1 }, &budget.word, overdraft);
         // Written only now and then, since every CPU reads this line for every packet.
-        if !taken && self.flooded_until.get() < now.earliest + CALM_AFTER_NS {
-            self.flooded_until.set(now.earliest + 2 * CALM_AFTER_NS);
+        if !taken && !is_spent {
+            spent_at.set(now.earliest);
+            if self.flooded_until.get() < now.earliest + CALM_AFTER_NS {
+                self.flooded_until.set(now.earliest + 2 * CALM_AFTER_NS);
+            }
         }
         taken
     }

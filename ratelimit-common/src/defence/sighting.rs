@@ -5,7 +5,9 @@
 //!
 //! CPUs write without a lock. A race can only lose a sighting, as the next forged source might have.
 
-use crate::{Host, Word};
+use core::cell::Cell;
+
+use crate::Host;
 
 /// A slot's lowest bits.
 const HISTORY: u64 = 0xf;
@@ -20,86 +22,68 @@ pub(super) struct History {
 
 #[inline(always)]
 pub(super) fn history<'a>(host: impl Host<'a>, key: u64) -> Option<History> {
-    Slot::invitation(host, key)?.history().or_else(|| Slot::sighting(host, key)?.history())
+    Slot::invitation(host, key).history().or_else(|| Slot::sighting(host, key).history())
 }
 
 #[inline(always)]
 pub(super) fn record<'a>(host: impl Host<'a>, key: u64, history: History) {
-    Slot::sighting(host, key).inspect(|slot| slot.record(history));
+    Slot::sighting(host, key).record(history);
     if history.seen > 1 {
-        Slot::invitation(host, key).inspect(|slot| slot.record(history));
+        Slot::invitation(host, key).record(history);
     }
 }
 
 #[inline(always)]
 pub(super) fn forget<'a>(host: impl Host<'a>, key: u64) {
-    Slot::sighting(host, key).inspect(|slot| slot.clear());
-    Slot::invitation(host, key).inspect(|slot| slot.clear());
+    Slot::sighting(host, key).clear();
+    Slot::invitation(host, key).clear();
 }
 
 /// A source's place in one of the tables, whoever holds it now.
 #[derive(Clone, Copy)]
-pub(super) struct Slot<'a, const BITS: u64> {
-    word: &'a Word,
+pub(super) struct Slot<'a, T> {
+    cell: &'a Cell<T>,
     key: u64,
 }
 
-impl<'a> Slot<'a, 16> {
+impl<'a> Slot<'a, u16> {
     #[inline(always)]
-    pub fn sighting(host: impl Host<'a>, key: u64) -> Option<Self> {
-        Some(Self { word: host.defence_word(host.plan().defence.sighting_word(key))?, key })
+    pub fn sighting(host: impl Host<'a>, key: u64) -> Self {
+        Self { cell: host.sighting(key), key }
     }
 }
 
 /// Wider, since a stranger that is mistaken for a guest gets a bucket.
-impl<'a> Slot<'a, 32> {
+impl<'a> Slot<'a, u32> {
     #[inline(always)]
-    pub fn invitation(host: impl Host<'a>, key: u64) -> Option<Self> {
-        Some(Self { word: host.defence_word(host.plan().defence.invitation_word(key))?, key })
+    pub fn invitation(host: impl Host<'a>, key: u64) -> Self {
+        Self { cell: host.invitation(key), key }
     }
 }
 
-impl<'a, const BITS: u64> Slot<'a, BITS> {
-    const MASK: u64 = (1 << BITS) - 1;
-
-    #[inline(always)]
-    fn shift(self) -> u64 {
-        self.key & (64 - BITS)
-    }
-
+impl<T: Copy + Default + Into<u64> + TryFrom<u64>> Slot<'_, T> {
     #[inline(always)]
     fn fingerprint(self) -> u64 {
-        // Never zero, which is an empty slot.
-        (self.key >> (64 - BITS) & !HISTORY).max(HISTORY + 1)
-    }
-
-    /// A read that the compiler cannot drop, since BPF has no prefetch.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        self.word.get();
-    }
-
-    #[inline(always)]
-    fn write(self, slot: u64) {
-        self.word.set(self.word.get() & !(Self::MASK << self.shift()) | slot << self.shift());
+        // One of zero matches an empty slot, which is no likelier than that another matches a full one.
+        self.key >> (64 - 8 * size_of::<T>()) & !HISTORY
     }
 
     /// None if the slot is not this source's.
     #[inline(always)]
     pub fn history(self) -> Option<History> {
-        let slot = self.word.get() >> self.shift() & Self::MASK;
-        (slot & !HISTORY == self.fingerprint()).then_some(History { seen: (slot & 3) + 1, owed: slot >> 2 & 3 })
+        let history = self.cell.get().into() ^ self.fingerprint();
+        (history <= HISTORY).then_some(History { seen: (history & 3) + 1, owed: history >> 2 })
     }
 
     #[inline(always)]
     pub fn record(self, History { seen, owed }: History) {
-        self.write(self.fingerprint() | owed.min(3) << 2 | (seen - 1).min(3));
+        self.cell.set(T::try_from(self.fingerprint() | owed.min(3) << 2 | (seen - 1).min(3)).unwrap_or_default());
     }
 
     #[inline(always)]
     fn clear(self) {
         if self.history().is_some() {
-            self.write(0);
+            self.cell.set(T::default());
         }
     }
 }

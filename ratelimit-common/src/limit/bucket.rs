@@ -15,7 +15,7 @@ pub enum Mode {
 #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
 #[repr(C)]
 pub struct Bucket {
-    /// The limiter's state. The sliding window uses both words, and [`super::by_tick`] a token bucket's second.
+    /// The limiter's state. Only the sliding window uses the second word.
     pub cells: [Word; 2],
     /// The generation in which the flood defence was last told of this source.
     pub mark: Word,
@@ -63,7 +63,7 @@ impl Bucket {
     }
 
     /// For both kinds of window: a fixed one is a sliding one that forgets the previous count.
-    #[inline(never)]
+    #[inline(always)]
     pub fn take_from_window(&self, atomics: impl Atomics, &Request { limit, now, cost }: &Request, mode: Mode) -> Wait {
         let reading = limit.clock.read(now);
         let (turn, previous) = if limit.is(Algorithm::SlidingWindow) {

@@ -14,6 +14,11 @@ pub(super) fn count(state: u64) -> u64 {
     state & ((1 << COUNT_BITS) - 1)
 }
 
+#[inline(always)]
+pub(super) fn is_of(state: u64, window: u64) -> bool {
+    state >> COUNT_BITS == window & NUMBER_MASK
+}
+
 /// The state as of `window`: unchanged if it is that recent, and otherwise empty.
 #[inline(always)]
 pub(super) fn as_of(state: u64, window: u64) -> u64 {

@@ -6,6 +6,7 @@ mod bucket;
 pub mod by_tick;
 mod clock;
 pub mod fixed_window;
+mod prepaid;
 pub mod sliding_log;
 pub mod sliding_window;
 pub mod token_bucket;
@@ -124,7 +125,7 @@ pub struct Request<'a> {
 /// A time for which the same request is certain to be refused again. It may be refused for longer: see [`earliest`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Wait(u64);
+pub struct Wait(pub u64);
 
 impl Wait {
     /// Admitted.

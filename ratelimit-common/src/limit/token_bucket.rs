@@ -49,19 +49,14 @@ pub fn owing(limit: &Limit, state: u64, now: u64, tokens: u64) -> u64 {
 }
 
 /// Takes from a bucket that CPUs share.
-#[inline(never)]
-pub(crate) fn spend(atomics: impl Atomics, limit: &Limit, word: &Word, now: u64, cost: u64) -> bool {
-    draw(atomics, limit, word, now, cost, 0)
-}
-
-/// Takes one token, and may leave the bucket `overdraft` tokens in debt.
-#[inline(never)]
-pub(crate) fn overdraw(atomics: impl Atomics, limit: &Limit, word: &Word, now: u64, overdraft: u64) -> bool {
-    draw(atomics, limit, word, now, 1, overdraft)
-}
-
 #[inline(always)]
-fn draw(atomics: impl Atomics, limit: &Limit, word: &Word, now: u64, cost: u64, overdraft: u64) -> bool {
+pub(crate) fn spend(atomics: impl Atomics, limit: &Limit, word: &Word, now: u64, cost: u64) -> bool {
+    atomics.draw(&Request { limit, now, cost }, word, 0)
+}
+
+/// The body of [`Atomics::draw`].
+#[inline(always)]
+pub fn draw(atomics: impl Atomics, &Request { limit, now, cost }: &Request, word: &Word, overdraft: u64) -> bool {
     let reading = limit.clock.read(now);
     let step = |state| advance(limit, state, reading, cost, overdraft);
     commit(atomics, word, word.get(), units(limit, cost), step).is_ok()

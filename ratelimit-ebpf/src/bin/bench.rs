@@ -5,7 +5,7 @@
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
-    helpers::generated::bpf_ktime_get_ns,
+    helpers::generated::{bpf_ktime_get_ns, bpf_xdp_adjust_head},
     macros::{map, xdp},
     maps::{LruHashMap, PerCpuArray, ProgramArray},
     programs::XdpContext,
@@ -51,6 +51,22 @@ pub fn forge(context: XdpContext) -> u32 {
         let random = (random ^ random >> 31).wrapping_mul(0xd6e8_feb8_6659_fd93);
         *count += 1;
         *address = *address & !*varying | (random ^ random >> 32) & *varying;
+        SUBJECT.tail_call(&context, 0);
+    }
+    XDP_ABORTED
+}
+
+#[xdp(frags)]
+pub fn first_buffer_length(context: XdpContext) -> u32 {
+    (context.data_end() - context.data()) as u32
+}
+
+/// Cuts off all of the first buffer but the 14 bytes that the kernel insists on, and hands the rest to the subject.
+#[xdp(frags)]
+pub fn empty_first_buffer(context: XdpContext) -> u32 {
+    // SAFETY: the helpers check their arguments.
+    unsafe {
+        bpf_xdp_adjust_head(context.ctx, (context.data_end() - context.data()) as i32 - 14);
         SUBJECT.tail_call(&context, 0);
     }
     XDP_ABORTED

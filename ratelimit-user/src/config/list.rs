@@ -2,13 +2,13 @@
 
 use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
 
-use ratelimit_common::address::Address;
+use ratelimit_common::address::{Address, Client};
 
 use super::{
     list_formats::{self, Entry, MAX_ENTRIES},
     values::read_text,
 };
-use crate::units::{Span, join};
+use crate::units::{Prefix, Span, join};
 
 const MAX_MEGABYTES: u64 = 256;
 
@@ -64,6 +64,11 @@ impl Addresses {
     pub fn covers(&self, span: impl Into<Span>) -> bool {
         let span = span.into();
         self.last_from(span, span.first).is_some_and(|found| found.last >= span.last)
+    }
+
+    /// Behind NAT64, an address is also held by way of its IPv4 part.
+    pub fn holds(&self, ip: IpAddr) -> bool {
+        self.covers(Prefix::from(ip)) || self.covers(Prefix::from(Client::from(ip).ip()))
     }
 
     pub fn overlaps(&self, span: impl Into<Span>) -> bool {

@@ -263,7 +263,7 @@ impl Book {
             if known.is_some_and(|known| known.ban == ban) {
                 continue;
             }
-            let rule = limiter.ledger().slots.get(ban.slot as usize).map(|name| format!("rule {name}"));
+            let rule = limiter.slots().names.get(ban.slot as usize).map(|name| format!("rule {name}"));
             let mut reason = rule.or(known.map(|known| known.reason.clone())).unwrap_or("automatic".into());
             reason += if trial { " (dry run)" } else { "" };
             // Those found at start-up are not news.

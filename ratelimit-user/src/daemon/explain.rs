@@ -71,7 +71,7 @@ impl Core {
         lines.extend(
             self.settings.policy.config.spare_established.then(|| "  packets of established connections pass".into()),
         );
-        for (rule, record) in self.settings.policy.rules.iter().zip(&limiter.ledger().records) {
+        for (rule, record) in self.settings.policy.rules.iter().zip(&limiter.slots().records) {
             if rule.matches.from.as_ref().is_some_and(|from| !from.covers(Prefix::from(ip))) {
                 continue;
             }

@@ -103,7 +103,7 @@ impl Core {
     }
 
     fn shared_rules(&self) -> impl Iterator<Item = (Budget, &layout::Rule)> {
-        let records = self.limiter.iter().flat_map(|limiter| &limiter.ledger().records);
+        let records = self.limiter.iter().flat_map(|limiter| &limiter.slots().records);
         self.settings.policy.rules.iter().zip(records).filter_map(|(rule, record)| {
             let budget = Budget {
                 rate: rule.limits().filter(|limits| limits.shared)?.quota.rate,

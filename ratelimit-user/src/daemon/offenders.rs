@@ -56,7 +56,7 @@ impl Offenders {
                 dropped: parts.iter().map(|part| part.2).sum(),
                 dropped_per_second: parts.iter().map(|part| part.1).sum::<u64>() as f64 / seconds,
                 reason: reason.into(),
-                rule: limiter.ledger().slots.get(slot as usize).cloned().unwrap_or_default(),
+                rule: limiter.slots().names.get(slot as usize).cloned().unwrap_or_default(),
             }
         };
         let mut worst: Vec<Offender> = parts.chunk_by(|a, b| a.0.0 == b.0.0).map(describe).collect();

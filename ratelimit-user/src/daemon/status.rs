@@ -73,33 +73,29 @@ impl Daemon {
 }
 
 pub fn counters(limiter: &Limiter, policy: &Policy) -> Result<Vec<Counter>> {
-    let ledger = limiter.ledger();
+    let slots = limiter.slots();
     let interfaces = limiter.interfaces();
     let mut counts = limiter.counts()?;
     // Prometheus cannot see the rise of a series that appears already risen, so the usual ones start at zero.
-    let mut usual = vec![Verdict { reason: Reason::NotIp, slot: NO_RULE_SLOT, dry_run: false }];
-    for (rule, record) in policy.rules.iter().zip(&ledger.records) {
+    let mut usual = vec![Verdict::new(Reason::NotIp, NO_RULE_SLOT, false)];
+    for (rule, record) in policy.rules.iter().zip(&slots.records) {
         let reasons: &[Reason] = match rule.effect {
             Effect::Pass => &[Reason::PassAction],
             Effect::Drop => &[Reason::DropAction],
             Effect::Limit(_) => &[Reason::WithinLimit, Reason::OverLimit],
         };
         let dry_run = rule.dry_run || policy.config.process.dry_run;
-        usual.extend(reasons.iter().map(|&reason| Verdict {
-            reason,
-            slot: record.slot,
-            dry_run: dry_run && reason.refuses(),
-        }));
+        usual.extend(reasons.iter().map(|&reason| Verdict::new(reason, record.slot, dry_run)));
     }
     counts.extend(
         interfaces.iter().flat_map(|each| usual.iter().map(|&verdict| (each.name.as_str(), verdict, Count::default()))),
     );
-    counts.sort_by_key(|&(iface, verdict, _)| (iface, verdict.slot, verdict.reason, verdict.dry_run));
+    counts.sort_by_key(|&(iface, verdict, _)| (iface, verdict.slot, verdict.reason, verdict.would_drop()));
     counts.dedup_by_key(|&mut (iface, verdict, _)| (iface, verdict));
 
     let counter = |(iface, verdict, Count { packets, bytes }): (&str, Verdict, Count)| Counter {
         iface: iface.into(),
-        rule: ledger.slots.get(verdict.slot as usize).cloned().unwrap_or_default(),
+        rule: slots.names.get(verdict.slot as usize).cloned().unwrap_or_default(),
         verdict: verdict.into(),
         reason: verdict.reason.into(),
         packets,

@@ -5,7 +5,10 @@ use std::{
     net::IpAddr,
 };
 
-use ratelimit_common::{address::Family, ban::Ban};
+use ratelimit_common::{
+    address::{Client, Family},
+    ban::Ban,
+};
 
 use crate::units::Prefix;
 
@@ -23,8 +26,11 @@ impl Timed {
     }
 
     fn left(&self, ip: IpAddr, now: u64) -> u64 {
-        let lengths = self.lengths.iter().filter(|(family, _)| *family == Family::of(ip));
-        let until = lengths.filter_map(|&(_, length)| self.until.get(&Prefix::new(ip, length))).max();
+        let until = |ip: IpAddr| {
+            let lengths = self.lengths.iter().filter(|(family, _)| *family == Family::of(ip));
+            lengths.filter_map(|&(_, length)| self.until.get(&Prefix::new(ip, length))).max()
+        };
+        let until = until(ip).max(until(Client::from(ip).ip()));
         until.map_or(0, |until| until.saturating_sub(now))
     }
 }

@@ -11,10 +11,7 @@ use super::{
     state::{Gate, State},
     status::Requests,
 };
-use crate::{
-    policy::requests::{Answer, Charge, KeyNews, Mode},
-    units::Prefix,
-};
+use crate::policy::requests::{Answer, Charge, KeyNews, Mode};
 
 /// The wait given for a ban with no end.
 const ASK_AGAIN_NS: u64 = 86_400_000_000_000;
@@ -199,8 +196,8 @@ impl Gate {
         descriptors: Vec<Descriptor>,
         may_queue: bool,
     ) -> Result<(Decision, Vec<KeyNews>), Pending<'_>> {
-        let client = client.filter(|&ip| !settings.allow.covers(Prefix::from(ip)));
-        let is_denied = client.is_some_and(|ip| settings.deny.covers(Prefix::from(ip)));
+        let client = client.filter(|&ip| !settings.allow.holds(ip));
+        let is_denied = client.is_some_and(|ip| settings.deny.holds(ip));
         let (mut state, now) = self.state();
         let is_allowed = client.is_some_and(|ip| state.address_bans.allows(ip, now));
         let address_ban_ns = match client.map_or(0, |ip| state.address_bans.ban_left(ip, now)) {

@@ -4,6 +4,8 @@ use std::{cell::LazyCell, net::IpAddr, sync::Arc};
 
 use http::{HeaderName, header::AUTHORIZATION};
 
+use ratelimit_common::address::Client;
+
 use super::{
     client,
     config::{GateRule, Key, Section},
@@ -107,10 +109,11 @@ impl Settings {
     /// None if the rule is not keyed by address, or the address is in the allow list.
     pub fn address_descriptor(&self, rule: &Arc<GateRule>, ip: IpAddr) -> Option<Descriptor> {
         let Key::Address(lengths) = rule.key else { return None };
-        let source = Prefix::new(ip, lengths[usize::from(ip.is_ipv6())]);
+        let client = Client::from(ip);
+        let source = Prefix::new(client.ip(), *client.family.pick(&lengths));
         let has_proxy = self.trusted_proxies.overlaps(source);
         let address = Some(ClientAddress { source, is_proxy: has_proxy && self.is_proxy(ip), has_proxy });
-        (!self.allow.covers(Prefix::from(ip)))
+        (!self.allow.holds(ip))
             .then(|| Descriptor { address, ..Descriptor::new(rule, Digest::of_source(source), Some(ip)) })
     }
 

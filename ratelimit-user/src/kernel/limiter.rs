@@ -2,6 +2,8 @@
 
 mod ports;
 
+use std::os::fd::AsFd;
+
 use anyhow::{Context, Result};
 use ratelimit_common::{Verdict, layout::State, tally::Count};
 use tracing::warn;
@@ -11,15 +13,16 @@ use super::{
     Bans, Overrides,
     data_path::DataPath,
     link::Link,
-    maps::{self, Maps},
+    maps::Maps,
     network::{self, Interface},
     pins::{self, Pins},
     program::Program,
+    tallies::Tallies,
 };
 use crate::{
     config::{Instance, Mode},
     observe,
-    policy::{Ledger, Policy, Site},
+    policy::{Policy, RuleSlots, Site},
 };
 
 /// What is fixed for a daemon's life.
@@ -61,18 +64,13 @@ impl Limiter {
     fn from_pins(setup: Setup, pins: Option<Pins>) -> Result<Self> {
         let manifest = pins.as_ref().map(Pins::manifest).transpose()?.flatten();
         let inherited_dry_run = manifest.as_ref().map(|manifest| manifest.dry_run);
-        let ledger = manifest.map_or_else(Ledger::default, |manifest| manifest.ledger);
-        let path = DataPath { maps: Maps::open(pins.as_ref())?, ledger, running: None };
+        let slots = manifest.map_or_else(RuleSlots::default, |manifest| manifest.slots);
+        let path = DataPath { maps: Maps::open(pins.as_ref())?, slots, running: None };
 
         let mut ports = Vec::new();
         if let Some(pins) = &pins {
             let port = |name: String, link| {
-                anyhow::Ok(Port {
-                    tallies: maps::tallies(Some(pins), &pins::counters(&name))?,
-                    name,
-                    link,
-                    refusal: None,
-                })
+                anyhow::Ok(Port { tallies: Tallies::open(Some(pins), &name)?, name, link, refusal: None })
             };
             for name in pins.interfaces()? {
                 ports.push(port(name, None)?);
@@ -100,7 +98,7 @@ impl Limiter {
             tick_ns: super::tick_ns(),
             deadline: self.setup.deadline,
         };
-        let next = self.path.stage(policy, policy.plan(&site, self.path.ledger.secret))?;
+        let next = self.path.stage(policy, policy.program_config(&site, self.path.slots.secret))?;
 
         let generation = next.as_ref().or(self.path.running.as_ref()).context("no program is staged")?;
         for step in steps.iter_mut().filter(|step| next.is_some() || step.linked.is_none()) {
@@ -109,16 +107,18 @@ impl Limiter {
             }
         }
         self.bans().make_room_for(policy)?;
-        let revise = |ledger: &Ledger| ledger.revised(policy, largest_packet, super::now());
+        let revise = |slots: &RuleSlots| slots.revised(policy, largest_packet, super::now());
         let primed = self.path.prime(next, revise, steps.iter().map(|step| &step.tallies))?;
 
         let (first, dry_run) = (self.path.running.is_none(), policy.config.process.dry_run);
         let pins = self.pins.as_ref().filter(|_| self.pinned || self.inherited_dry_run.is_some());
-        // Whatever stops this pin stops those below too, and is reported there.
-        let _ = pins.map(|pins| pins.put_manifest(&primed.ledger.for_both(&self.path.ledger), dry_run));
+        // As it is, so that the version which wrote it can still take over if this one fails.
+        let old_manifest = pins.and_then(|pins| pins.get(pins::MANIFEST).ok()?);
+        // Whatever stops these pins stops those below too, and is reported there.
+        let _ = pins.filter(|_| first).map(|pins| self.pin_additions(pins));
+        let _ = pins.map(|pins| pins.put_manifest(&primed.slots.for_both(&self.path.slots), dry_run));
         if let Err(error) = self.switch(&mut steps) {
-            let dry_run = self.inherited_dry_run.filter(|_| first).unwrap_or(dry_run);
-            let _ = pins.map(|pins| pins.put_manifest(&self.path.ledger, dry_run));
+            let _ = pins.zip(old_manifest).map(|(pins, old)| pins.put(pins::MANIFEST, old.as_fd()));
             return Err(error);
         }
 
@@ -148,24 +148,25 @@ impl Limiter {
     /// The manifest comes first and the links last, so that a crash at any point leaves a state that can be opened.
     fn pin(&self, dry_run: bool) -> Result<()> {
         let Some(pins) = &self.pins else { return Ok(()) };
-        pins.put_manifest(&self.path.ledger, dry_run)?;
+        pins.put_manifest(&self.path.slots, dry_run)?;
         self.path.maps.all().into_iter().try_for_each(|(name, _, fd)| pins.put(name, fd))?;
         let mut wanted = Vec::new();
         for port in &self.ports {
-            wanted.push(pins::counters(&port.name));
-            pins.put(&pins::counters(&port.name), port.tallies.fd())?;
+            wanted.extend(pins::tallies(&port.name));
+            port.tallies.pin(pins, &port.name)?;
             if let Some(link) = &port.link {
                 wanted.extend(link.pin_names());
                 link.pin(pins)?;
             }
         }
-        let per_interface =
-            |name: &String| [pins::LINK, pins::PROGRAM, pins::COUNTERS].iter().any(|kind| name.starts_with(kind));
-        Ok(pins
-            .names()?
-            .iter()
-            .filter(|name| per_interface(name) && !wanted.contains(name))
-            .try_for_each(|name| pins.remove(name))?)
+        let is_left_over = |name: &&String| pins::is_optional(name) && !wanted.contains(name);
+        Ok(pins.names()?.iter().filter(is_left_over).try_for_each(|name| pins.remove(name))?)
+    }
+
+    /// Pins the maps that an older layout lacks before any packet is counted in them. Its own version ignores them.
+    fn pin_additions(&self, pins: &Pins) -> Result<()> {
+        pins.put("cache", self.path.maps.cache.map.fd.as_fd())?;
+        self.ports.iter().try_for_each(|port| port.tallies.pin(pins, &port.name))
     }
 
     /// Whether an interface has gone, come back or changed its MTU since `enforce`.
@@ -191,8 +192,8 @@ impl Limiter {
         self.largest_packet
     }
 
-    pub fn ledger(&self) -> &Ledger {
-        &self.path.ledger
+    pub fn slots(&self) -> &RuleSlots {
+        &self.path.slots
     }
 
     pub fn state(&self) -> &State {

@@ -10,10 +10,10 @@ use bytemuck::Pod;
 use ratelimit_common::{
     address::Source,
     ban::{Ban, MAX_BANS, Override, OverrideKey},
-    defence::known,
-    layout::{Plan, SLOTS, State},
+    cache::Cache,
+    defence::{Memory, known},
+    layout::{ProgramConfig, State},
     limit::{Bucket, sliding_log},
-    tally::Tally,
 };
 
 use super::{
@@ -29,15 +29,14 @@ const MAX_OFFENDERS: u32 = 8192;
 const MAX_PEERS: u32 = 1024;
 const MAX_REPORTS: u32 = 8192;
 
-/// One interface's counters, by slot.
-pub type Tallies = Map<u32, Tally>;
-
 #[derive(Clone)]
 pub struct Maps {
     pub state: Arc<Mapped<State>>,
     pub buckets: Map<u64, u64>,
     pub logs: Map<u64, u64>,
-    pub sightings: Map<u32, u64>,
+    pub cache: Arc<Mapped<Cache>>,
+    /// One value, laid out as [`Memory`] says.
+    pub defence: Map<u32, u64>,
     pub bans: Map<Source, Ban>,
     pub overrides: Map<OverrideKey, Override>,
     pub offenders: Map<Source, u64>,
@@ -66,21 +65,17 @@ fn open(pins: Option<&Pins>, name: &str, shape: Shape, sized: bool) -> Result<Ra
     let found = map.shape();
     let ring =
         (found.value as usize / 8).checked_sub(Bucket::WORDS).filter(|ring| ring.is_power_of_two() && name == "logs");
-    let value = if ring.is_some() { found.value } else { shape.value };
+    let value = if ring.is_some() || name == "defence" { found.value } else { shape.value };
     let expected = if sized { Shape { entries: found.entries, value, ..shape } } else { shape };
     ensure!(found == expected, pins.unknown(&format!("{name} is a map of another shape")));
     Ok(map)
 }
 
-fn plain<K: Pod, V: Pod>(pins: Option<&Pins>, name: &str, kind: Kind, entries: u32) -> Result<Map<K, V>> {
+pub fn plain<K: Pod, V: Pod>(pins: Option<&Pins>, name: &str, kind: Kind, entries: u32) -> Result<Map<K, V>> {
     open(pins, name, kind.shape(size_of::<K>(), size_of::<V>(), entries), false).map(Map::new)
 }
 
-pub fn tallies(pins: Option<&Pins>, pin: &str) -> Result<Tallies> {
-    plain(pins, pin, Kind::PerCpuArray, SLOTS as u32)
-}
-
-/// The shapes of the buckets, the logs and the sightings.
+/// The shapes of the buckets, the logs and the defence's memory.
 fn shapes(sizes: Sizes) -> Result<[Shape; 3]> {
     // Each CPU sets up to 128 free entries aside, and the map evicts that many at a time.
     let slack = 128 * (sys::possible_cpus()? as u32 + 1);
@@ -89,19 +84,20 @@ fn shapes(sizes: Sizes) -> Result<[Shape; 3]> {
     Ok([
         lru(sizes.buckets, Bucket::WORDS),
         lru(sizes.logs, Bucket::WORDS + sizes.ring as usize),
-        Kind::Array.shape(4, 8, sizes.sightings.max(1)),
+        Kind::Array.shape(4, sizes.defence.map_or(8, |memory| memory.bytes() as usize), 1),
     ])
 }
 
 impl Maps {
     /// Opens what is pinned, and creates the rest at its smallest.
     pub fn open(pins: Option<&Pins>) -> Result<Self> {
-        let [buckets, logs, sightings] = shapes(Sizes { buckets: 0, logs: 0, ring: 1, sightings: 0 })?;
+        let [buckets, logs, defence] = shapes(Sizes { buckets: 0, logs: 0, ring: 1, defence: None })?;
         Ok(Self {
             state: Arc::new(Mapped::new(open(pins, "state", Kind::Mappable.shape(4, size_of::<State>(), 1), false)?)?),
+            cache: Arc::new(Mapped::new(open(pins, "cache", Kind::Mappable.shape(4, size_of::<Cache>(), 1), false)?)?),
             buckets: Map::new(open(pins, "buckets", buckets, true)?),
             logs: Map::new(open(pins, "logs", logs, true)?),
-            sightings: Map::new(open(pins, "sightings", sightings, true)?),
+            defence: Map::new(open(pins, "defence", defence, true)?),
             bans: plain(pins, "bans", Kind::Hash, MAX_BANS as u32)?,
             overrides: plain(pins, "overrides", Kind::PrefixTrie, MAX_OVERRIDES as u32)?,
             offenders: plain(pins, "offenders", Kind::LruHash, MAX_OFFENDERS)?,
@@ -111,12 +107,13 @@ impl Maps {
     }
 
     /// Each map's pin, its name in the program, and its descriptor.
-    pub fn all(&self) -> [(&'static str, &'static str, BorrowedFd<'_>); 9] {
+    pub fn all(&self) -> [(&'static str, &'static str, BorrowedFd<'_>); 10] {
         [
             ("state", ".bss.state", self.state.map.fd.as_fd()),
             ("buckets", "BUCKETS", self.buckets.fd()),
             ("logs", "LOGS", self.logs.fd()),
-            ("sightings", "SIGHTINGS", self.sightings.fd()),
+            ("cache", ".bss.cache", self.cache.map.fd.as_fd()),
+            ("defence", ".bss.defence", self.defence.fd()),
             ("bans", "BANS", self.bans.fd()),
             ("overrides", "OVERRIDES", self.overrides.fd()),
             ("offenders", "OFFENDERS", self.offenders.fd()),
@@ -130,14 +127,14 @@ impl Maps {
     }
 
     fn sized_shapes(&self) -> [Shape; 3] {
-        [self.buckets.shape(), self.logs.shape(), self.sightings.shape()]
+        [self.buckets.shape(), self.logs.shape(), self.defence.shape()]
     }
 
     /// The same maps, but with new and empty ones where the size differs.
     pub fn resized(&self, sizes: Sizes) -> Result<Self> {
-        let wanted @ [buckets, logs, sightings] = shapes(sizes)?;
+        let wanted @ [buckets, logs, defence] = shapes(sizes)?;
         let bytes =
-            |shape: Shape| u64::from(shape.entries) * u64::from(shape.value + if shape == sightings { 0 } else { 80 });
+            |shape: Shape| u64::from(shape.entries) * u64::from(shape.value + if shape == defence { 0 } else { 80 });
         requirements::check_memory(
             wanted.into_iter().filter(|shape| !self.sized_shapes().contains(shape)).map(bytes).sum(),
         )?;
@@ -148,29 +145,29 @@ impl Maps {
         Ok(Self {
             buckets: keep_or_create(&self.buckets, "buckets", buckets)?,
             logs: keep_or_create(&self.logs, "logs", logs)?,
-            sightings: keep_or_create(&self.sightings, "sightings", sightings)?,
+            defence: keep_or_create(&self.defence, "defence", defence)?,
             ..self.clone()
         })
     }
 
     /// Copies into the maps that `resized` made. Returns how many entries the buckets and the logs got, if new.
-    pub fn fill_from(&self, old: &Self, plan: &Plan) -> Result<[Option<u64>; 2]> {
+    pub fn fill_from(&self, old: &Self, config: &ProgramConfig) -> Result<[Option<u64>; 2]> {
         let copied = [copy(&old.buckets, &self.buckets)?, copy(&old.logs, &self.logs)?];
         let inserted = self.state.inserted.word.get();
         let has_sources = self.state.added.iter().any(|added| added.word.get() != 0);
-        if !self.sightings.is(&old.sightings) && self.sightings.shape().entries > 1 && has_sources {
+        if !self.defence.is(&old.defence) && self.defence.width() > 1 && has_sources {
             // Or a known client would look like a stranger in the next flood.
-            let mut words = vec![0; plan.defence.known_word(u64::MAX) as usize + 1];
+            let mut words = vec![0; self.defence.width()];
             for table in [&self.buckets, &self.logs] {
                 table.batches(|keys, _| {
                     for key in keys {
-                        let word = &mut words[plan.defence.known_word(key) as usize];
-                        *word = known::with(*word, key, plan.defence.generation(inserted));
+                        let word = &mut words[Memory::KNOWN_START / 8 + config.defence.known_index(key)];
+                        *word = known::with(*word, key, config.defence.generation(inserted));
                     }
                     Ok(())
                 })?;
             }
-            self.sightings.fill(&words)?;
+            self.defence.fill(&words)?;
         }
         Ok(copied)
     }

@@ -16,6 +16,7 @@ mod simulation;
 mod sources;
 pub mod ssh;
 mod sys;
+mod tallies;
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 

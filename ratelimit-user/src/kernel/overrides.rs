@@ -2,13 +2,16 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, Release},
+    },
 };
 
 use anyhow::Result;
 use ratelimit_common::{
     address::{Address, Family},
-    ban::{Override, OverrideKey, filter_bit},
+    ban::{Override, OverrideKey, filter::operator_bit},
     layout::{OVERRIDE_FILTER_BITS, OVERRIDE_FILTER_WORDS, State},
 };
 
@@ -27,10 +30,6 @@ pub struct Overrides {
 
 fn key(prefix: Prefix) -> OverrideKey {
     OverrideKey::new(prefix.family(), prefix.ip().into(), prefix.length().into())
-}
-
-fn later(a: Override, b: Override) -> Override {
-    Override { allowed_until: a.allowed_until.max(b.allowed_until), banned_until: a.banned_until.max(b.banned_until) }
 }
 
 impl Overrides {
@@ -55,7 +54,7 @@ impl Overrides {
     }
 
     fn effective(&self, prefix: Prefix) -> Override {
-        prefix.and_wider().filter_map(|wider| self.own.get(&wider).copied()).fold(Override::default(), later)
+        prefix.and_wider().filter_map(|wider| self.own.get(&wider).copied()).fold(Override::default(), Override::or)
     }
 
     /// Times of zero remove the entry. Call `tidy` after removals.
@@ -72,6 +71,7 @@ impl Overrides {
         for (&inside, _) in self.own.range(prefix..).take_while(|(inside, _)| prefix.covers(**inside)) {
             self.map.put(&key(inside), &[self.effective(inside)])?;
         }
+        self.state.ban_revision.0.fetch_add(1, Release);
         Ok(())
     }
 
@@ -84,7 +84,7 @@ impl Overrides {
             }
             family.pick(&self.state.override_filter).iter().zip(words).for_each(|(word, bits)| word.set(bits));
         }
-        let last = self.own.values().copied().fold(Override::default(), later);
+        let last = self.own.values().copied().fold(Override::default(), Override::or);
         self.state.overrides_until.set(last.allowed_until.max(last.banned_until));
     }
 }
@@ -98,7 +98,7 @@ fn set_filter_bits(prefix: Prefix, mut set: impl FnMut(usize, u64)) {
     }
     let first = Address::from(prefix.ip());
     for step in 0..1 << significant.saturating_sub(length) {
-        let bit = filter_bit(family, Address { high: first.high | step << (64 - significant), ..first });
+        let bit = operator_bit(family, Address { high: first.high | step << (64 - significant), ..first });
         set(bit / 64, 1 << (bit % 64));
     }
 }

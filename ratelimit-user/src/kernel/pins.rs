@@ -1,6 +1,7 @@
 //! An instance's folder in bpffs, which keeps the limiter alive with no daemon. docs/stored-state.md is its contract.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -10,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use ratelimit_common::layout::Rule;
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -19,25 +21,31 @@ use super::{
     maps,
     sys::{self, RawMap},
 };
-use crate::{config::Instance, policy::Ledger};
+use crate::{config::Instance, policy::RuleSlots};
 
 /// Changes with the meaning of any pinned byte, and comes with a migration.
-const LAYOUT: u64 = 1;
+const LAYOUT: u64 = 2;
+/// A rule's record in layout 1, which is the start of today's.
+const OLD_RECORD_WORDS: usize = 64;
 const BPFFS: &str = "/sys/fs/bpf";
 const INSTANCES: &str = "/sys/fs/bpf/ratelimit";
 const BPFFS_MAGIC: u32 = 0xcafe_4a11;
-const MANIFEST: &str = "manifest";
+pub const MANIFEST: &str = "manifest";
 /// A pin is made under this name and then renamed, so a crash leaves the old one or the new one.
 const INCOMING: &str = "incoming";
 pub const LINK: &str = "link-";
 pub const PROGRAM: &str = "program-";
-pub const COUNTERS: &str = "counters-";
+/// An interface's counters: today's, and those that layout 1 left.
+const TALLIES: [&str; 2] = ["tallies-", "counters-"];
+/// Layout 1 had it in place of `defence`.
+const OLD_SIGHTINGS: &str = "sightings";
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     layout: u64,
     pub dry_run: bool,
-    pub ledger: Ledger,
+    #[serde(rename = "ledger")]
+    pub slots: RuleSlots,
 }
 
 pub struct Pins {
@@ -89,7 +97,8 @@ impl Pins {
 
     /// The names of the interfaces that the last daemon was given.
     pub fn interfaces(&self) -> io::Result<Vec<String>> {
-        Ok(self.names()?.iter().filter_map(|name| Some(name.strip_prefix(COUNTERS)?.replace(':', "."))).collect())
+        let interface = |pin: &String| Some(TALLIES.iter().find_map(|kind| pin.strip_prefix(kind))?.replace(':', "."));
+        Ok(Vec::from_iter(self.names()?.iter().filter_map(interface).collect::<BTreeSet<_>>()))
     }
 
     pub fn get(&self, name: &str) -> Result<Option<OwnedFd>> {
@@ -127,16 +136,19 @@ impl Pins {
             ensure!(map.shape().key == 4);
             Ok(serde_json::from_slice(&Map::<u32, u8>::new(map).get(&0)?.unwrap_or_default())?)
         };
-        let Ok(manifest) = read() else { bail!(self.unknown("its manifest is unreadable")) };
+        let Ok(mut manifest) = read() else { bail!(self.unknown("its manifest is unreadable")) };
+        if manifest["layout"] == 1 {
+            migrate(&mut manifest);
+        }
         ensure!(
             manifest["layout"] == LAYOUT,
-            self.unknown(&format!("layout {}, where this version knows {LAYOUT}", manifest["layout"]))
+            self.unknown(&format!("layout {}, where this version knows 1 to {LAYOUT}", manifest["layout"]))
         );
         serde_json::from_value(manifest).map(Some).ok().with_context(|| self.unknown("its manifest is damaged"))
     }
 
-    pub fn put_manifest(&self, ledger: &Ledger, dry_run: bool) -> Result<()> {
-        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, ledger: ledger.clone() })?;
+    pub fn put_manifest(&self, slots: &RuleSlots, dry_run: bool) -> Result<()> {
+        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, slots: slots.clone() })?;
         let map = Map::<u32, u8>::new(maps::create(MANIFEST, Kind::Array.shape(4, json.len(), 1))?);
         map.put(&0, &json)?;
         self.put(MANIFEST, map.fd())
@@ -167,9 +179,23 @@ fn remove(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
 }
 
-/// The pin of an interface's counters. bpffs allows no dots, and an interface's name no colons.
-pub fn counters(interface: &str) -> String {
-    format!("{COUNTERS}{}", interface.replace('.', ":"))
+/// Brings a manifest of layout 1 up to date. The maps that both layouts have mean the same in each.
+fn migrate(manifest: &mut serde_json::Value) {
+    manifest["layout"] = LAYOUT.into();
+    if let Some(serde_json::Value::Array(words)) = manifest.pointer_mut("/ledger/records") {
+        let padding = std::iter::repeat_n(0.into(), size_of::<Rule>() / 8 - OLD_RECORD_WORDS);
+        *words = words.chunks(OLD_RECORD_WORDS).flat_map(|old| old.iter().cloned().chain(padding.clone())).collect();
+    }
+}
+
+/// The pins of an interface's counters. bpffs allows no dots, and an interface's name no colons.
+pub fn tallies(interface: &str) -> [String; 2] {
+    TALLIES.map(|kind| format!("{kind}{}", interface.replace('.', ":")))
+}
+
+/// Whether a pin is of a kind that comes and goes.
+pub fn is_optional(name: &str) -> bool {
+    [LINK, PROGRAM, OLD_SIGHTINGS].iter().chain(&TALLIES).any(|kind| name.starts_with(kind))
 }
 
 /// Removes an instance's limiter, whatever version made it. False if there was none.

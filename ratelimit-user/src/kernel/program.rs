@@ -9,7 +9,7 @@ use aya::{
     programs::{ProgramError, Xdp},
 };
 use aya_log::EbpfLogger;
-use ratelimit_common::layout::Plan;
+use ratelimit_common::layout::ProgramConfig;
 
 use super::{requirements, sys};
 
@@ -23,7 +23,11 @@ pub struct Program {
 
 impl Program {
     /// `maps` are the real ones, by the names of their stand-ins in the object.
-    pub fn load<'a>(plan: &Plan, maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>, debug: bool) -> Result<Self> {
+    pub fn load<'a>(
+        config: &ProgramConfig,
+        maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>,
+        debug: bool,
+    ) -> Result<Self> {
         // aya-log's levels count up from 1 for errors. At 0 the verifier removes every message.
         let level: u8 = if debug { 4 } else { 0 };
         let mut object = EbpfLoader::new()
@@ -33,15 +37,14 @@ impl Program {
             } else {
                 VerifierLogLevel::STATS
             })
-            .override_global("PLAN", bytemuck::bytes_of(plan), true)
+            .override_global("CONFIG", bytemuck::bytes_of(config), true)
+            .override_global("LIMITS", bytemuck::bytes_of(&config.limits), true)
             .override_global(aya_log::LEVEL, &level, true)
             // Small, so that a flood loses messages rather than filling the log.
             .map_max_entries("AYA_LOGS", 16 * 1024)
             .load(OBJECT)
             .map_err(|error| requirements::explain(anyhow::Error::new(error).context("cannot open the XDP program")))?;
 
-        // aya shares a map between programs only through a pin, and cannot size its values. The instructions now hold
-        // the stand-ins' descriptor numbers, so pointing those numbers at the real maps does both.
         for (name, real) in maps {
             let Some(Map::Array(map) | Map::HashMap(map) | Map::PerCpuArray(map) | Map::LpmTrie(map)) =
                 object.map(name)

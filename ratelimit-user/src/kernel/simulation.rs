@@ -9,13 +9,8 @@ use ratelimit_common::{
     tally::Count,
 };
 
-use super::{
-    Bans, Overrides,
-    data_path::DataPath,
-    maps::{self, Maps, Tallies},
-    program::Program,
-};
-use crate::policy::{Ledger, Policy, Site};
+use super::{Bans, Overrides, data_path::DataPath, maps::Maps, program::Program, tallies::Tallies};
+use crate::policy::{Policy, RuleSlots, Site};
 
 pub struct Simulation {
     path: DataPath,
@@ -26,8 +21,8 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(policy: &Policy, raw_ip: bool, now: u64) -> Result<Self> {
-        let path = DataPath { maps: Maps::open(None)?, ledger: Ledger::default(), running: None };
-        let mut simulation = Self { path, tallies: maps::tallies(None, "counters")?, program: None, raw_ip };
+        let path = DataPath { maps: Maps::open(None)?, slots: RuleSlots::default(), running: None };
+        let mut simulation = Self { path, tallies: Tallies::open(None, "simulated")?, program: None, raw_ip };
         simulation.set_time(now);
         simulation.enforce(policy)?;
         Ok(simulation)
@@ -36,9 +31,9 @@ impl Simulation {
     /// As `set` and `reload` do.
     pub fn enforce(&mut self, policy: &Policy) -> Result<()> {
         let site = Site::simulated(policy, 1500);
-        let mut plan = policy.plan(&site, self.path.ledger.secret);
-        plan.features.set(Features::SIMULATED_TIME, true);
-        let next = self.path.stage(policy, plan)?;
+        let mut config = policy.program_config(&site, self.path.slots.secret);
+        config.features.set(Features::SIMULATED_TIME, true);
+        let next = self.path.stage(policy, config)?;
         if let Some(next) = &next {
             self.program = Some(next.load(self.raw_ip, &self.tallies, false)?);
         }
@@ -46,7 +41,7 @@ impl Simulation {
         let now = self.state().simulated_time.word.get();
         let primed = self.path.prime(
             next,
-            |ledger| ledger.revised(policy, site.largest_packet, now),
+            |slots| slots.revised(policy, site.largest_packet, now),
             [&self.tallies].into_iter(),
         )?;
         self.path.commit(primed, || now);
@@ -65,8 +60,8 @@ impl Simulation {
         self.path.counts(&self.tallies)
     }
 
-    pub fn ledger(&self) -> &Ledger {
-        &self.path.ledger
+    pub fn slots(&self) -> &RuleSlots {
+        &self.path.slots
     }
 
     pub fn state(&self) -> &State {

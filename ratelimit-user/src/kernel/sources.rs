@@ -4,10 +4,11 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use ratelimit_common::{
-    Reason,
-    address::{Family, Keying},
+    Local, Reason,
+    address::{Client, Keying, Source},
+    cache::{CacheKey, leases},
     layout::Rule,
-    limit::{Algorithm, Limit},
+    limit::{Algorithm, Bucket, Limit},
 };
 
 use super::{Limiter, map::Map, maps};
@@ -17,7 +18,7 @@ use crate::{
 };
 
 fn read(map: &Map<u64, u64>, keying: &[Keying; 2], ip: IpAddr) -> Result<Option<Vec<u64>>> {
-    Ok(map.get(&Family::of(ip).pick(keying).key(ip.into()))?)
+    Ok(map.get(&Client::from(ip).key(keying))?)
 }
 
 fn meter(limit: &Limit, entry: &[u64]) -> Meter {
@@ -33,7 +34,20 @@ impl Limiter {
     pub fn source_meter(&self, rule: &Rule, ip: IpAddr) -> Result<Option<Meter>> {
         let maps = &self.path.maps;
         let map = if rule.limit.is(Algorithm::SlidingLog) { &maps.logs } else { &maps.buckets };
-        Ok(read(map, &rule.keying, ip)?.map(|entry| meter(&rule.limit, &entry)))
+        let Some(mut entry) = read(map, &rule.keying, ip)? else { return Ok(None) };
+        if !rule.limit.is(Algorithm::SlidingLog) {
+            let bucket = Bucket::from_words(entry[..].try_into()?);
+            leases::preview_settled(
+                Local,
+                &maps.cache,
+                rule,
+                CacheKey::of(ip.into(), &rule.keying),
+                &bucket,
+                super::now(),
+            );
+            entry = bucket.words().into();
+        }
+        Ok(Some(meter(&rule.limit, &entry)))
     }
 
     pub fn subnet_meter(&self, rule: &Rule, ip: IpAddr) -> Result<Meter> {
@@ -58,10 +72,9 @@ impl Limiter {
     /// Refusals by source, reason and slot. They are exact up to a thousand or so a second, and sampled beyond.
     pub fn offenders(&self) -> Result<Vec<(Prefix, Reason, u32, u64)>> {
         let entries = self.path.maps.offenders.entries()?.into_iter();
-        Ok(entries
-            .map(|(source, count)| {
-                (source.into(), Reason::ALL[source.tag as usize >> 16 & 15], source.tag & 0xffff, count)
-            })
-            .collect())
+        let offender = |(source, count): (Source, u64)| {
+            Some((source.into(), Reason::from_number(source.tag >> 16)?, source.tag & 0xffff, count))
+        };
+        Ok(entries.filter_map(offender).collect())
     }
 }

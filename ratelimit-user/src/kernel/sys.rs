@@ -16,8 +16,14 @@ use std::{
 use aya_obj::generated::{
     bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_map_info, bpf_map_type, bpf_prog_info,
 };
-use ratelimit_common::layout::{Rule, Rules, State};
-use rustix::mm::{MapFlags, ProtFlags};
+use ratelimit_common::{
+    cache::Cache,
+    layout::{Rule, RuleBanks, State},
+};
+use rustix::{
+    mm::{MapFlags, ProtFlags},
+    thread::{MembarrierCommand, membarrier},
+};
 
 /// # Safety
 /// Every pointer that `fill` stores must be valid for what `command` does with it.
@@ -263,10 +269,22 @@ pub fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<(u
 }
 
 /// Makes the descriptor `stand_in` refer to `real`. Its owner still closes it.
+///
+/// aya creates every map of an object itself, and writes their descriptors' numbers into the instructions. It can reuse
+/// a map only through a pin, and never one of global data or with another value size. An unpinned limiter has no pins,
+/// and `state` is global data. So the numbers stay, and are pointed at the real maps before the kernel reads them.
 pub fn redirect(stand_in: BorrowedFd, real: BorrowedFd) -> io::Result<()> {
     // SAFETY: the descriptor stays open throughout, so no other owner can come to hold its number.
     let result = unsafe { libc::dup3(real.as_raw_fd(), stand_in.as_raw_fd(), libc::O_CLOEXEC) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// After this, no packet goes by what the maps held before it.
+pub fn wait_for_packets_in_flight() {
+    // This barrier is an RCU grace period, which every XDP run is inside. Kernels with tickless CPUs refuse it.
+    if membarrier(MembarrierCommand::Global).is_err() {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
 }
 
 /// Loading a program or a list takes tens of megabytes for a moment, which glibc would otherwise keep.
@@ -323,10 +341,19 @@ impl Deref for Mapped<State> {
     }
 }
 
-impl Mapped<Rules> {
+impl Deref for Mapped<Cache> {
+    type Target = Cache;
+
+    fn deref(&self) -> &Cache {
+        // SAFETY: as for a `State`.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl Mapped<RuleBanks> {
     /// Writes the bank that packets are not reading, and turns them to it.
     pub fn publish(&mut self, records: &[Rule], slot_prefix_lengths: impl Fn(u32) -> [u32; 2]) {
-        // SAFETY: any bytes are valid `Rules`, and the kernel only reads them.
+        // SAFETY: any bytes are valid `RuleBanks`, and the kernel only reads them.
         let rules = unsafe { self.value.as_mut() };
         let idle = (rules.active.word.get() + 1) % 2;
         rules.banks.iter_mut().zip(records).for_each(|(banks, record)| banks[idle as usize] = *record);

@@ -24,10 +24,10 @@ impl Verdict {
 
 impl From<ratelimit_common::Verdict> for Verdict {
     fn from(verdict: ratelimit_common::Verdict) -> Self {
-        match (verdict.reason.refuses(), verdict.dry_run) {
+        match (verdict.reason.refuses(), verdict.drops()) {
             (false, _) => Self::Pass,
-            (true, false) => Self::Drop,
-            (true, true) => Self::WouldDrop,
+            (true, true) => Self::Drop,
+            (true, false) => Self::WouldDrop,
         }
     }
 }

@@ -5,35 +5,41 @@ mod table;
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
-    sync::atomic::Ordering::Relaxed,
 };
 
 use ratelimit_common::{
-    Atomics, Host, Now, Reason, Socket, Verdict, Word,
+    Atomics, Host, Now, Path, Reason, Socket, Verdict, Word,
     address::{Keying, Source},
     ban::{Ban, MAX_BANS, Override, OverrideKey},
+    cache::Cache,
     decide,
-    defence::Backlog,
+    defence::{LookupBatch, Memory},
     first_rule,
-    layout::{self, Features, NO_RULE_SLOT, Plan, SIMULATED_TICK_SHIFT, State},
+    layout::{self, Features, HostLimits, NO_RULE_SLOT, ProgramConfig, SIMULATED_TICK_SHIFT, State},
     limit::{Algorithm, Bucket, Log},
     packet::{self, Frame, Packet, TCP},
-    tables::{Row, class},
+    source_class,
+    tables::Row,
 };
 
 use self::table::{Table, touch};
-use super::{Ledger, Policy, Site, pack_lengths};
+use super::{Policy, RuleSlots, Site, pack_lengths};
+
+const NEVER_GIVES_UP: &str = "the full path never gives up";
 
 /// Decides packets as the XDP program would. It has no sockets, so nothing is established unless it is told.
 pub struct Model {
     policy: Policy,
-    plan: Plan,
-    pub ledger: Ledger,
+    config: ProgramConfig,
+    pub slots: RuleSlots,
     /// Whether every TCP packet finds a connected socket.
     pub tcp_is_established: bool,
     state: Box<State>,
-    sightings: Box<[Word]>,
-    backlog: Backlog,
+    cache: Box<Cache>,
+    known: Box<[Word]>,
+    invitations: Box<[Cell<u32>]>,
+    sightings: Box<[Cell<u16>]>,
+    batch: LookupBatch,
     buckets: Table<Bucket>,
     logs: Table<Log>,
     bans: RefCell<HashMap<Source, Ban, lru::DefaultHasher>>,
@@ -53,41 +59,47 @@ impl Site {
 impl Model {
     /// Windows start at `now`, in nanoseconds, which must not be zero.
     pub fn new(policy: &Policy, site: &Site, now: u64) -> Self {
-        Self::with_ledger(policy, site, Ledger::default().revised(policy, site.largest_packet, now))
+        Self::with_slots(policy, site, RuleSlots::default().revised(policy, site.largest_packet, now))
     }
 
     /// As `new`, but with fixed hash keys, so that a flood gets the same verdicts on every run.
     pub fn repeatable(policy: &Policy, site: &Site, now: u64) -> Self {
-        let mut ledger = Ledger::default().revised(policy, site.largest_packet, now);
+        let mut slots = RuleSlots::default().revised(policy, site.largest_packet, now);
         let mut count = 0_u64;
         let mut secret = || {
             count += 1;
             count.wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        ledger.secret = secret();
-        for record in &mut ledger.records {
+        slots.secret = secret();
+        for record in &mut slots.records {
             record.stamp = secret();
             for pair in [&mut record.keying, &mut record.subnet_keying] {
                 *pair = Keying::pair(pair.map(|keying| keying.length()), secret());
             }
         }
-        Self::with_ledger(policy, site, ledger)
+        Self::with_slots(policy, site, slots)
     }
 
-    pub fn with_ledger(policy: &Policy, site: &Site, ledger: Ledger) -> Self {
+    pub fn with_slots(policy: &Policy, site: &Site, slots: RuleSlots) -> Self {
         let sizes = policy.sizes();
         let state: Box<State> = bytemuck::zeroed_box();
+        state.ban_filter_is_whole.set(1);
         for (family, lengths) in state.ban_lengths.iter().enumerate() {
             lengths.set(pack_lengths(policy.ban_lengths(family)).unwrap_or(0));
         }
         Self {
             policy: policy.clone(),
-            plan: policy.plan(site, ledger.secret),
-            ledger,
+            config: policy.program_config(site, slots.secret),
+            slots,
             tcp_is_established: false,
             state,
-            sightings: bytemuck::zeroed_slice_box(sizes.sightings as usize),
-            backlog: Backlog::default(),
+            cache: bytemuck::zeroed_box(),
+            known: bytemuck::zeroed_slice_box(sizes.defence.map_or(0, |memory| memory.known_index(u64::MAX) + 1)),
+            invitations: bytemuck::zeroed_slice_box(Memory::INVITATIONS),
+            sightings: bytemuck::zeroed_slice_box(
+                sizes.defence.map_or(0, |memory| memory.sighting_index(u64::MAX) + 1),
+            ),
+            batch: LookupBatch::default(),
             buckets: Table::new(sizes.buckets),
             logs: Table::new(sizes.logs),
             bans: RefCell::default(),
@@ -98,7 +110,6 @@ impl Model {
 
     /// With `raw_ip` the frame has no link header. `packet` is left as far as the parser got.
     pub fn receive(&self, frame: impl Frame, raw_ip: bool, now: u64, packet: &mut Packet) -> Verdict {
-        *packet = Packet::EMPTY;
         match packet::parse(frame, raw_ip, packet) {
             Ok(()) => self.decide(packet, now),
             Err(reason) => self.unparsed(reason),
@@ -107,14 +118,14 @@ impl Model {
 
     /// The verdict on a frame that the parser gave up on.
     pub fn unparsed(&self, reason: Reason) -> Verdict {
-        Verdict { reason, slot: NO_RULE_SLOT, dry_run: self.plan.features.has(Features::DRY_RUN) }
+        Verdict::new(reason, NO_RULE_SLOT, self.config.features.has(Features::DRY_RUN))
     }
 
     /// The index of the rule that would decide a packet under no ban, or the reason why none would.
     pub fn first_rule(&self, packet: &Packet) -> Result<usize, Reason> {
-        let listed = self.plan.features.has(Features::SOURCE_TABLE);
-        let class = if listed { self.plan.sources.class(self, packet.family, &packet.source) } else { class::UNLISTED };
-        first_rule(self, packet, class).map(|index| index as usize)
+        first_rule(self, Path::Full, packet, source_class(self, packet))
+            .expect(NEVER_GIVES_UP)
+            .map(|index| index as usize)
     }
 
     /// Makes deciding these packets quicker, and changes nothing.
@@ -124,15 +135,13 @@ impl Model {
         }
         let mut keys = [(); 2].map(|()| Vec::with_capacity(packets.len()));
         for packet in packets {
-            let Ok(rule) = self.first_rule(packet).map(|index| &self.ledger.records[index]) else { continue };
-            keys[usize::from(rule.limit.is(Algorithm::SlidingLog))]
-                .push(packet.family.pick(&rule.keying).key(packet.source));
+            let Ok(rule) = self.first_rule(packet).map(|index| &self.slots.records[index]) else { continue };
+            keys[usize::from(rule.limit.is(Algorithm::SlidingLog))].push(packet.client.key(&rule.keying));
         }
-        let defence_word = |index| self.defence_word(index).map_or(0, Word::get);
-        for keys in &keys {
-            touch(keys, |key| defence_word(self.plan.defence.known_word(key)));
+        for keys in keys.iter().filter(|_| !self.known.is_empty()) {
+            touch(keys, |key| self.known_word(key).get());
             if self.state.is_defending(self.now.get()) {
-                touch(keys, |key| defence_word(self.plan.defence.sighting_word(key)));
+                touch(keys, |key| self.sighting(key).get().into());
             }
         }
         self.buckets.prefetch(&keys[0]);
@@ -145,17 +154,26 @@ impl Model {
 
     pub fn decide(&self, packet: &Packet, now: u64) -> Verdict {
         self.now.set(now);
-        decide(self, packet, Now::read(self))
+        Now::read(self, Path::Full).and_then(|now| decide(self, Path::Full, packet, now)).expect(NEVER_GIVES_UP)
     }
 }
 
+/// It has one thread, so these need no lock.
 impl Atomics for &Model {
     fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
-        word.0.compare_exchange(old, new, Relaxed, Relaxed).unwrap_or_else(|found| found)
+        let found = word.get();
+        word.set(if found == old { new } else { found });
+        found
+    }
+
+    fn set_bits(self, word: &Word, bits: u64) {
+        word.set(word.get() | bits);
     }
 
     fn fetch_add(self, word: &Word, amount: u64) -> u64 {
-        word.0.fetch_add(amount, Relaxed)
+        let found = word.get();
+        word.set(found.wrapping_add(amount));
+        found
     }
 }
 
@@ -168,8 +186,20 @@ impl<'a> Host<'a> for &'a Model {
     type Bucket = &'a Bucket;
     type Log = &'a Log;
 
-    fn plan(self) -> &'a Plan {
-        &self.plan
+    fn config(self) -> &'a ProgramConfig {
+        &self.config
+    }
+
+    fn features(self) -> Features {
+        self.config.features
+    }
+
+    fn limits(self) -> &'a HostLimits {
+        &self.config.limits
+    }
+
+    fn cache(self) -> &'a Cache {
+        &self.cache
     }
 
     fn state(self) -> &'a State {
@@ -177,19 +207,27 @@ impl<'a> Host<'a> for &'a Model {
     }
 
     fn rule(self, index: u32) -> &'a layout::Rule {
-        &self.ledger.records[index as usize]
+        &self.slots.records[index as usize]
     }
 
     fn row(self, index: u32) -> Option<&'a Row> {
         self.policy.tables.rows.get(index as usize)
     }
 
-    fn backlog(self) -> Option<&'a Backlog> {
-        Some(&self.backlog)
+    fn known_word(self, key: u64) -> &'a Word {
+        &self.known[self.config.defence.known_index(key)]
     }
 
-    fn defence_word(self, index: u32) -> Option<&'a Word> {
-        self.sightings.get(index as usize)
+    fn invitation(self, key: u64) -> &'a Cell<u32> {
+        &self.invitations[Memory::invitation_index(key)]
+    }
+
+    fn sighting(self, key: u64) -> &'a Cell<u16> {
+        &self.sightings[self.config.defence.sighting_index(key)]
+    }
+
+    fn lookup_batch(self) -> Option<&'a LookupBatch> {
+        Some(&self.batch)
     }
 
     fn clock(self) -> u64 {

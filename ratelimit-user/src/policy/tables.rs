@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range};
 
 use ratelimit_common::{
     address::Family,
-    layout::{Features, Plan},
+    layout::{Features, ProgramConfig},
     packet::{Fragment, Packet, SCTP, SYN, TCP, UDP},
     tables::{AddressTable, Row, SHAPES, class, shape},
 };
@@ -66,17 +66,17 @@ impl Tables {
         Ok(tables)
     }
 
-    pub(super) fn describe_in(&self, plan: &mut Plan) {
-        (plan.sources, plan.destinations) = (self.sources, self.destinations);
-        plan.port_rows = self.port_rows.unwrap_or(0);
-        plan.source_port_rows = self.source_port_rows.unwrap_or(0);
-        plan.established_rules = row(self.established);
-        plan.unestablished_rules = row(self.unestablished);
-        plan.features.set(Features::SOURCE_TABLE, self.has_sources);
-        plan.features.set(Features::DESTINATION_TABLE, self.has_destinations);
-        plan.features.set(Features::PORT_TABLE, self.port_rows.is_some());
-        plan.features.set(Features::SOURCE_PORT_TABLE, self.source_port_rows.is_some());
-        plan.features.set(Features::ESTABLISHED_RULES, self.established | self.unestablished != 0);
+    pub(super) fn describe_in(&self, program: &mut ProgramConfig) {
+        (program.sources, program.destinations) = (self.sources, self.destinations);
+        program.port_rows = self.port_rows.unwrap_or(0);
+        program.source_port_rows = self.source_port_rows.unwrap_or(0);
+        program.established_rules = row(self.established);
+        program.unestablished_rules = row(self.unestablished);
+        program.features.set(Features::SOURCE_TABLE, self.has_sources);
+        program.features.set(Features::DESTINATION_TABLE, self.has_destinations);
+        program.features.set(Features::PORT_TABLE, self.port_rows.is_some());
+        program.features.set(Features::SOURCE_PORT_TABLE, self.source_port_rows.is_some());
+        program.features.set(Features::ESTABLISHED_RULES, self.established | self.unestablished != 0);
     }
 
     /// The rules that match every packet that this one does, itself included. None if it matches nothing.

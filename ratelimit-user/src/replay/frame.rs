@@ -100,11 +100,11 @@ impl<'a> Frame for &'a Captured<'a> {
 
     #[inline]
     fn header(self, at: usize, length: usize) -> Option<Stored<'a>> {
-        (at + length <= self.length(0)).then_some(Stored { frame: self, start: at })
+        (at + length <= self.length()).then_some(Stored { frame: self, start: at })
     }
 
     #[inline]
-    fn length(self, _expected: usize) -> usize {
+    fn length(self) -> usize {
         self.link_header().len() + self.body_length
     }
 }

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, io::Read};
 use anyhow::{Result, bail};
 use ratelimit_common::{
     Reason, Verdict,
-    address::{Address, Source},
+    address::Address,
     layout::{NO_RULE_SLOT, SLOTS},
     packet::{Fragment, Packet, TCP, UDP},
 };
@@ -144,7 +144,7 @@ impl<'a> Replay<'a> {
             self.warnings.maybe_established += 1;
         }
         let Some(suggester) = &mut self.suggester else { return };
-        // In a new ledger, a rule's slot is its index.
+        // In a new model, a rule's slot is its index.
         let rule = match verdict {
             // A ban comes of the limit that is being tried, and must not hide what the source sent.
             Verdict { reason: Reason::Banned, .. } => self.model.first_rule(packet),
@@ -168,11 +168,10 @@ impl<'a> Replay<'a> {
     }
 
     fn count(&mut self, packet: Option<&Packet>, verdict: Verdict) {
-        self.verdicts[verdict.slot as usize][verdict.reason as usize][usize::from(verdict.dry_run)] += 1;
+        self.verdicts[verdict.slot as usize][verdict.reason as usize][usize::from(verdict.would_drop())] += 1;
         if let Some(packet) = packet {
-            let length = *packet.family.pick(&self.prefix_lengths);
-            let source = Source::new(packet.family, packet.source, length.into(), 0);
-            self.sources.add(source, (verdict.reason, verdict.dry_run));
+            let source = packet.client.prefix(&self.prefix_lengths.map(u32::from), 0);
+            self.sources.add(source, (verdict.reason, verdict.would_drop()));
         }
     }
 

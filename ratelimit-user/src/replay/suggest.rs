@@ -154,8 +154,7 @@ impl Suggester {
         let group = &self.groups[index];
         let each = if group.unit == Unit::Bytes { u64::from(packet.size) * (WHOLE / KILOBYTE) } else { WHOLE };
         let cost = each.saturating_mul(group.cost);
-        let length = *packet.family.pick(&group.prefix_lengths);
-        let source = Source::new(packet.family, packet.source, length.into(), index as u32);
+        let source = packet.client.prefix(&group.prefix_lengths.map(u32::from), index as u32);
         self.demands.add(source, (now, cost));
     }
 

@@ -194,7 +194,7 @@ fn slow_newcomers_get_in_through_a_flood_that_sends_each_source_twice() {
 #[test]
 fn where_a_source_lands_is_a_secret_of_each_limiter() {
     let key = || {
-        Limiter::new("rate = '100/m'").kernel.ledger().records[0].keying[0]
+        Limiter::new("rate = '100/m'").kernel.slots().records[0].keying[0]
             .key(A.parse::<std::net::IpAddr>().unwrap().into())
     };
     assert_ne!(key(), key());

@@ -2,6 +2,7 @@
 
 use ratelimit_common::Reason::{self, *};
 use ratelimit_tests::{
+    flood::run_in_fragments,
     frames::{arp, fragment, from, tagged, udp},
     simulated::{Limiter, SECOND, START, passes, policy},
 };
@@ -116,4 +117,16 @@ fn upkeep_passes_within_a_budget_for_each_kind_and_is_ordinary_beyond() {
     for frame in &impostors {
         assert_eq!(limiter.reason(frame), DropAction, "{frame:x?}");
     }
+}
+
+#[test]
+fn headers_outside_the_first_buffer_are_fetched() {
+    let limiter = Limiter::new("rule = [{ name = 'dns', protocol = 'udp', ports = 53, rate = '2/h' }]");
+    let passed = |frame: &[u8]| (0..3).filter(|_| run_in_fragments(limiter.program(), frame) == 2).count();
+    for frame in [from(A).payload(8000).udp(53), from(V6).udp(53), tagged(&from("10.0.0.1").udp(53), &[0x8100; 2])] {
+        assert_eq!(passed(&frame), 2);
+    }
+    assert_eq!((passed(&from(A).udp(54)), passed(&from(A).udp(54)[..30])), (3, 0));
+    let count = |reason| limiter.count(|verdict| verdict.reason == reason);
+    assert_eq!([Reason::OverLimit, Reason::NoRule, Reason::Malformed, Reason::NotIp].map(count), [3, 3, 3, 0]);
 }

@@ -8,6 +8,9 @@ mod differential;
 mod every_feature;
 mod exact;
 mod frames;
+mod leases;
+mod nat64;
+mod paths;
 mod retune;
 mod rules;
 

@@ -78,6 +78,16 @@ fn a_ban_is_listed_outlives_a_crash_and_can_be_lifted() {
 }
 
 #[test]
+fn clients_behind_nat64_are_keyed_and_banned_by_their_ipv4_part() {
+    let sandbox = Sandbox::enter();
+    let daemon = start(&sandbox, CONFIG);
+    ["64:ff9b::203.0.113.1", "64:ff9b::203.0.113.2"].into_iter().for_each(offend);
+    assert_eq!(bans(&daemon), ["203.0.113.1: gate rule login", "203.0.113.2: gate rule login"]);
+    let statuses = [1, 3].map(|host| check(&format!("64:ff9b::203.0.113.{host}"), "GET /", &[]).status);
+    assert_eq!(statuses, [429, 200]);
+}
+
+#[test]
 fn the_operators_bans_and_allow_entries_hold_in_the_gate_at_once() {
     let sandbox = Sandbox::enter();
     let daemon = start(&sandbox, CONFIG);

@@ -4,6 +4,7 @@ mod bpf;
 mod crashes;
 mod hosts;
 mod interfaces;
+mod migration;
 mod refusals;
 mod releases;
 mod stopping;

@@ -99,12 +99,12 @@ fn a_restart_with_other_interfaces_lets_go_of_the_old_ones() {
     assert_eq!(Program::id_on("d0"), None);
     assert_eq!(Program::on("d.1").passed(&udp("10.0.0.1"), 10), 1);
     let per_interface: Vec<_> = names_in(PINS).into_iter().filter(|name| name.contains('-')).collect();
-    assert!(per_interface.len() == 3 && per_interface[0] == "counters-d:1", "{per_interface:?}");
+    assert!(per_interface.len() == 3 && per_interface[2] == "tallies-d:1", "{per_interface:?}");
 }
 
 /// A release that changes any of this needs a new `LAYOUT` and a migration, or no host can upgrade without a gap.
 #[test]
-fn the_pins_are_those_of_layout_1() {
+fn the_pins_are_those_of_layout_2() {
     let _host = quiet_host();
     let _daemon = Daemon::start(THREE);
     let pins = bpf::pinned();
@@ -112,14 +112,14 @@ fn the_pins_are_those_of_layout_1() {
     let shapes: Vec<_> = maps
         .map(|(name, map)| format!("{name} {} {}:{}", map["map_type"], map["key_size"], map["value_size"]))
         .collect();
-    let expected = "bans 1 24:32, buckets 9 8:40, counters-d0 6 4:512, logs 9 8:48, offenders 9 24:8, overrides 11 24:16, \
-                    peers 1 24:8, reports 1 24:8, sightings 2 4:8, state 2 4:803968";
+    let expected = "bans 1 24:32, buckets 9 8:40, cache 2 4:1966088, defence 2 4:9043968, logs 9 8:48, offenders 9 24:8, \
+                    overrides 11 24:16, peers 1 24:8, reports 1 24:8, state 2 4:803968, tallies-d0 6 4:1536";
     assert_eq!(shapes.join(", "), expected);
 
     let manifest: serde_json::Value = serde_json::from_slice(&bpf::edit_manifest(|_| {})).unwrap();
     let ledger = &manifest["ledger"];
-    assert!(manifest["layout"] == 1 && manifest["dry_run"] == false && ledger["secret"].is_u64());
-    assert!(ledger["slots"][0] == "default" && ledger["records"].as_array().unwrap().len() == 64);
+    assert!(manifest["layout"] == 2 && manifest["dry_run"] == false && ledger["secret"].is_u64());
+    assert!(ledger["slots"][0] == "default" && ledger["records"].as_array().unwrap().len() == 128);
     let manual = include_str!("../../../docs/stored-state.md");
     assert!(pins.keys().all(|name| manual.contains(&format!("| `{}", name.split('-').next().unwrap()))));
 }

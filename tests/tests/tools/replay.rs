@@ -54,7 +54,7 @@ fn it_agrees_with_the_bytecode_by_rule_and_by_source() {
         let sender = from(&source).payload(rng.usize(..1400));
         let frame = [sender.syn(22), sender.port(123).udp(9), sender.udp(53), sender.ack(80)][rng.usize(..4)].clone();
         let verdict = limiter.verdict(&frame);
-        let rule = limiter.kernel.ledger().slots.get(verdict.slot as usize).cloned();
+        let rule = limiter.kernel.slots().names.get(verdict.slot as usize).cloned();
         for counts in
             rule.map(|rule| by_rule.entry(rule).or_default()).into_iter().chain([by_source.entry(source).or_default()])
         {

@@ -20,21 +20,29 @@ const PARAMETERS: &[&str] = &[
 ];
 
 pub struct Machine {
+    /// Goes before each line that the guest prints.
     pub name: String,
     pub image: PathBuf,
     pub initramfs: PathBuf,
     pub cpus: u32,
+    pub counts_instructions: bool,
 }
 
 impl Machine {
     pub fn run(&self, limit: Duration) -> Result<()> {
         let port = tempfile::NamedTempFile::new()?;
+        let (cpu, clock, parameters): (_, &[_], &[_]) = if self.counts_instructions {
+            ("max", &["-icount", "shift=0,sleep=off"], &["ratelimit.icount tsc=reliable tsc_early_khz=1000000"])
+        } else {
+            ("qemu64,+rdrand", &[], &[])
+        };
         let mut qemu = Command::new("qemu-system-x86_64")
+            .args(clock)
             // With a thread for each CPU, QEMU may run a stale copy of code that the kernel has patched, and crash it.
-            .args(["-accel", "tcg,thread=single", "-cpu", "qemu64,+rdrand", "-smp", &self.cpus.to_string()])
+            .args(["-accel", "tcg,thread=single", "-cpu", cpu, "-smp", &self.cpus.to_string()])
             .args(["-m", "2G", "-no-reboot", "-nodefaults", "-nic", "none", "-display", "none"])
             .args(["-serial", "stdio", "-serial", &format!("file:{}", port.path().display())])
-            .args(["-append", &PARAMETERS.join(" ")])
+            .args(["-append", &[PARAMETERS, parameters].concat().join(" ")])
             .args([Path::new("-kernel"), &self.image, Path::new("-initrd"), &self.initramfs])
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
@@ -42,7 +50,11 @@ impl Machine {
         let (name, console) = (self.name.clone(), BufReader::new(qemu.stdout.take().context("no console")?));
         let echo = std::thread::spawn(move || {
             for line in console.split(b'\n').map_while(Result::ok) {
-                println!("{name} | {}", String::from_utf8_lossy(&line).trim_end());
+                println!(
+                    "{name}{}{}",
+                    if name.is_empty() { "" } else { " | " },
+                    String::from_utf8_lossy(&line).trim_end()
+                );
             }
         });
 

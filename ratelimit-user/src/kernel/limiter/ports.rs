@@ -10,10 +10,9 @@ use crate::{
     config::Mode,
     kernel::{
         link::{self, Link},
-        maps::{self, Tallies},
         network::Interface,
-        pins,
         program::Program,
+        tallies::Tallies,
     },
     units::{excerpt, join},
 };
@@ -93,7 +92,7 @@ impl Limiter {
             let linked = self.ports.iter().position(is_linked);
             let tallies = match port.or(linked.map(|port| &self.ports[port])) {
                 Some(port) => port.tallies.clone(),
-                None => maps::tallies(None, &pins::counters(name))?,
+                None => Tallies::open(None, name)?,
             };
             let mut step = Step {
                 name: name.clone(),

@@ -3,6 +3,7 @@
 mod fleet;
 mod footprint;
 mod gate;
+mod instructions;
 mod netfilter;
 mod packets;
 mod replay;
@@ -25,10 +26,15 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 fn main() -> ExitCode {
+    if instructions::can_count() {
+        println!("\n## instructions\n");
+        instructions::run();
+        return ExitCode::SUCCESS;
+    }
     let wanted: Vec<_> = std::env::args().skip(1).collect();
     let names = SECTIONS.map(|(name, _)| name);
     if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
-        eprintln!("there is no section {unknown:?}: choose from {}", names.join(", "));
+        eprintln!("there is no section {unknown:?}: choose from instructions, {}", names.join(", "));
         return ExitCode::from(2);
     }
     for (name, run) in

@@ -15,7 +15,7 @@ const ROUNDS: usize = 9;
 const PACKETS: u32 = 1_000_000;
 
 pub const ONE: &str = "198.18.0.1/32";
-const MANY: &str = "198.18.4.0/22";
+pub const MANY: &str = "198.18.4.0/22";
 pub const RANDOM: &str = "0.0.0.0/0";
 const RANDOM_V6: &str = "2000::/3";
 

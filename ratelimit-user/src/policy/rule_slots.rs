@@ -3,6 +3,7 @@
 use bytemuck::Zeroable;
 use ratelimit_common::{
     address::Keying,
+    cache::leases,
     layout::{self, NO_RULE_SLOT},
     limit::{Limit, by_tick},
 };
@@ -15,11 +16,12 @@ use crate::config::{Algorithm, Effect, Limits, Quota, Rule};
 pub const SUBNET_LENGTHS: [u8; 2] = [24, 48];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct RuleSlots {
     /// Keys what belongs to no rule.
     pub secret: u64,
     /// The name of the rule that each counter slot belongs to. A removed rule keeps its slot until that is needed.
-    pub slots: Vec<String>,
+    #[serde(rename = "slots")]
+    pub names: Vec<String>,
     /// The rules in force, in order.
     #[serde(with = "as_words")]
     pub records: Vec<layout::Rule>,
@@ -29,26 +31,26 @@ fn random() -> u64 {
     getrandom::u64().expect("the kernel has had getrandom since Linux 3.17")
 }
 
-impl Default for Ledger {
+impl Default for RuleSlots {
     fn default() -> Self {
-        Self { secret: random(), slots: Vec::new(), records: Vec::new() }
+        Self { secret: random(), names: Vec::new(), records: Vec::new() }
     }
 }
 
-impl Ledger {
-    /// The ledger for a new policy. A rule keeps its counters by name, and its buckets while they mean the same.
+impl RuleSlots {
+    /// The slots for a new policy. A rule keeps its counters by name, and its buckets while they mean the same.
     pub fn revised(&self, policy: &Policy, largest_packet: u32, now: u64) -> Self {
         let mut next = Self { records: Vec::new(), ..self.clone() };
         for rule in &policy.rules {
-            let slot = next.slots.iter().position(|name| *name == rule.name).unwrap_or_else(|| {
+            let slot = next.names.iter().position(|name| *name == rule.name).unwrap_or_else(|| {
                 let in_use = |slot: &usize| {
                     self.record(*slot as u32).is_some()
-                        || policy.rules.iter().any(|rule| rule.name == next.slots[*slot])
+                        || policy.rules.iter().any(|rule| rule.name == next.names[*slot])
                 };
-                let full = next.slots.len() == NO_RULE_SLOT as usize;
-                let slot = (0..next.slots.len()).find(|slot| full && !in_use(slot)).unwrap_or(next.slots.len());
-                next.slots.resize(next.slots.len().max(slot + 1), String::new());
-                next.slots[slot] = rule.name.clone();
+                let full = next.names.len() == NO_RULE_SLOT as usize;
+                let slot = (0..next.names.len()).find(|slot| full && !in_use(slot)).unwrap_or(next.names.len());
+                next.names.resize(next.names.len().max(slot + 1), String::new());
+                next.names[slot] = rule.name.clone();
                 slot
             }) as u32;
             next.records.push(record(rule, slot, self.record(slot), largest_packet, now));
@@ -62,7 +64,7 @@ impl Ledger {
 
     /// Lets every clock that has slowed down take over from the old one at `now` instead. False if none has.
     ///
-    /// Packets used the old clock until the swap, a moment after this ledger was made. At a much lower rate, what they
+    /// Packets used the old clock until the swap, a moment after these slots were made. At a much lower rate, what they
     /// spent in that moment would take days to repay.
     pub fn catch_up(&mut self, old: &Self, now: u64) -> bool {
         let mut changed = false;
@@ -79,16 +81,16 @@ impl Ledger {
         changed
     }
 
-    /// A ledger that is safe to take over from whether or not the swap has happened, for a crash in between.
+    /// Slots that are safe to take over from, whether or not the swap has happened, for a crash in between.
     ///
-    /// It has the faster of each pair of clocks. By the slower, what sources spend until the next start would be a debt.
+    /// They have the faster of each pair of clocks. By the slower, what sources spend until the next start would be a debt.
     pub fn for_both(&self, old: &Self) -> Self {
-        let mut ledger = self.clone();
-        for new in &mut ledger.records {
+        let mut slots = self.clone();
+        for new in &mut slots.records {
             let Some(old) = old.record(new.slot) else { continue };
             slowed(new, old).for_each(|(limit, old)| limit.clock = old.clock);
         }
-        ledger
+        slots
     }
 }
 
@@ -137,6 +139,14 @@ fn record(rule: &Rule, slot: u32, old: Option<&layout::Rule>, largest_packet: u3
     }
     if limits.shared {
         record.report_after = report_after(&quota, largest_packet);
+    }
+    // A lease's packets never reach the other budgets, or the fleet.
+    if limits.subnet_rate.or(limits.total_rate).is_none() && !limits.shared {
+        let packet = if quota.rate.pace().bytes { largest_packet } else { 1 };
+        record.lease = leases::size(&record.limit, quota.rate.pace(), u64::from(quota.cost) * u64::from(packet));
+    }
+    if record.lease != 0 {
+        record.longest_tick_ns = 0;
     }
     record
 }

@@ -1,11 +1,17 @@
 //! Automatic bans, and the bans and allow entries that the operator adds at run time.
 
+pub mod filter;
+pub mod recent;
+mod status;
+
 use bytemuck::{Pod, Zeroable};
 
+pub(crate) use self::status::status;
+pub use self::status::{BanStatus, look_up};
 use crate::{
     Atomics, Host, Now, Word,
     address::{Address, Family, Source},
-    layout::{Features, OVERRIDE_FILTER_BITS, OVERRIDE_FILTER_WORDS, Rule},
+    layout::{Features, Rule},
     packet::Packet,
 };
 
@@ -91,76 +97,19 @@ pub struct Override {
     pub banned_until: u64,
 }
 
-/// The bit of `State::override_filter` for an address. It depends on the first 20 bits of IPv4 and 32 of IPv6.
-#[inline(always)]
-pub fn filter_bit(family: Family, address: Address) -> usize {
-    let top = address.high >> (64 - OVERRIDE_FILTER_BITS);
-    (if family == Family::V4 { top } else { top ^ (address.high >> 32 & 0xfff) << 8 }) as usize
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Standing {
-    Ordinary,
-    Allowed,
-    Banned,
-}
-
-/// Costs two comparisons while no ban or entry is in force.
-#[inline(always)]
-pub fn standing<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> Standing {
-    let state = host.state();
-    if now.earliest < state.overrides_until.get() {
-        let standing = by_operator(host, packet, now);
-        if standing != Standing::Ordinary {
-            return standing;
-        }
+impl Override {
+    /// What holds where both do.
+    #[inline(always)]
+    pub fn or(self, other: Self) -> Self {
+        let (allowed_until, banned_until) =
+            (self.allowed_until.max(other.allowed_until), self.banned_until.max(other.banned_until));
+        Self { allowed_until, banned_until }
     }
-    if now.earliest < state.bans_until.get() && is_banned(host, packet, now) {
-        return Standing::Banned;
-    }
-    Standing::Ordinary
-}
-
-#[inline(never)]
-fn by_operator<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> Standing {
-    let bit = filter_bit(packet.family, packet.source);
-    let word = &packet.family.pick(&host.state().override_filter)[bit / 64 % OVERRIDE_FILTER_WORDS];
-    if word.get() >> (bit % 64) & 1 == 0 {
-        return Standing::Ordinary;
-    }
-    match host.longest_override(&OverrideKey::new(packet.family, packet.source, 128)) {
-        Some(entry) if now.is_before(host, entry.allowed_until) => Standing::Allowed,
-        Some(entry) if now.is_before(host, entry.banned_until) => Standing::Banned,
-        _ => Standing::Ordinary,
-    }
-}
-
-#[inline(never)]
-fn is_banned<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> bool {
-    let tag = if host.plan().features.has(Features::DRY_RUN) { DRY_RUN } else { 0 };
-    let mut lengths = packet.family.pick(&host.state().ban_lengths).get();
-    for _ in 0..MAX_LENGTHS {
-        if lengths == 0 {
-            break;
-        }
-        let source = Source::new(packet.family, packet.source, (lengths as u32).wrapping_sub(1) & 0xff, tag);
-        if host.ban(&source).is_some_and(|ban| now.is_before(host, ban.until)) {
-            return true;
-        }
-        lengths >>= 8;
-    }
-    false
 }
 
 #[inline(never)]
 pub(crate) fn is_banned_in_dry_run<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) -> bool {
-    host.ban(&offender(packet, rule, DRY_RUN)).is_some_and(|ban| now.is_before(host, ban.until))
-}
-
-#[inline(always)]
-fn offender(packet: &Packet, rule: &Rule, tag: u32) -> Source {
-    Source::new(packet.family, packet.source, *packet.family.pick(&rule.prefix_lengths), tag)
+    host.ban(&packet.client.prefix(&rule.prefix_lengths, DRY_RUN)).is_some_and(|ban| now.is_before(host, ban.until))
 }
 
 /// Counts a refusal against its source, and bans it at the rule's threshold.
@@ -169,8 +118,8 @@ pub(crate) fn punish<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, stri
     if !earns_ban(host, rule, strikes, now) {
         return;
     }
-    let dry_run = host.plan().features.has(Features::DRY_RUN) || rule.dry_run != 0;
-    let source = offender(packet, rule, if dry_run { DRY_RUN } else { 0 });
+    let dry_run = host.features().has(Features::DRY_RUN) || rule.dry_run != 0;
+    let source = packet.client.prefix(&rule.prefix_lengths, if dry_run { DRY_RUN } else { 0 });
     let last = host.ban(&source);
     // Another CPU has just banned it: that is the same offence.
     if last.is_some_and(|last| now < last.until) {
@@ -182,6 +131,7 @@ pub(crate) fn punish<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, stri
         host.fetch_add(&state.bans_missed.word, 1);
         return;
     }
+    filter::add(host, host.cache(), &source);
     let mut latest = state.bans_until.get();
     for _ in 0..4 {
         if latest >= ban.until {
@@ -189,7 +139,7 @@ pub(crate) fn punish<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, stri
         }
         latest = host.compare_and_swap(&state.bans_until, latest, ban.until);
     }
-    host.fetch_add(&state.bans_started.word, 1);
+    host.cache().recent_bans.record(host.fetch_add(&state.bans_started.word, 1), &source);
 }
 
 /// A strike that loses a race goes uncounted, which can only delay a ban.

@@ -1,0 +1,40 @@
+//! "Refused until", which lets a flood be dropped with no hash lookup and no write.
+
+use super::{CacheKey, MAX_HOLD_NS, Memo};
+use crate::{Host, Now};
+
+/// Below this, writing the entry costs the other CPUs more than it saves.
+const MIN_HOLD_NS: u64 = 20_000;
+/// Set in a time that is the end of the refusal, not only of the hold, and so is worth a look at the fine clock.
+const EXACT: u64 = 1;
+
+#[inline(always)]
+fn memo<'a>(host: impl Host<'a>, tag: u64) -> &'a Memo {
+    &host.state().refusals[CacheKey(tag).slot()]
+}
+
+/// The time is kept less the tick's slack, so that this is one comparison.
+#[inline(always)]
+pub fn holds<'a>(host: impl Host<'a>, tag: u64, now: Now) -> bool {
+    memo(host, tag).get(tag).is_some_and(|until| now.earliest < until)
+}
+
+/// For a refusal that ends in this tick.
+#[inline(always)]
+pub fn holds_by_clock<'a>(host: impl Host<'a>, tag: u64, now: Now) -> bool {
+    let until = memo(host, tag).get(tag).filter(|until| until & EXACT != 0);
+    until.map(|until| until + slack(host)).is_some_and(|until| now.earliest < until && host.clock() < until)
+}
+
+#[inline(always)]
+fn slack<'a>(host: impl Host<'a>) -> u64 {
+    host.config().tick_slack_ns.next_multiple_of(2)
+}
+
+#[inline(always)]
+pub fn remember<'a>(host: impl Host<'a>, tag: u64, now: u64, wait_ns: u64) {
+    if wait_ns >= MIN_HOLD_NS {
+        let until = if wait_ns > MAX_HOLD_NS { (now + MAX_HOLD_NS) & !EXACT } else { (now + wait_ns - 1) | EXACT };
+        memo(host, tag).set_if_free(tag, now - slack(host), until - slack(host));
+    }
+}

@@ -1,0 +1,184 @@
+//! A policy, and the constants and table sizes that a program needs to enforce it.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use ratelimit_common::{
+    address::Keying,
+    defence,
+    layout::{Features, ProgramConfig},
+    limit::sliding_log::MAX_RING,
+};
+
+use super::tables::Tables;
+use crate::{
+    config::{Algorithm, Config, Effect, Invalid, Limits, Match, Quota, Rule},
+    units::{Amount, Rate, Unit, excerpt, join},
+};
+
+pub const UPKEEP_RATE: Rate = Rate::per_second(1000);
+pub const SSH_RATE: Rate = Rate::per_second(100_000);
+/// Buckets for SSH clients, when no rule needs any.
+const SPARE_BUCKETS: u32 = 4096;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub config: Config,
+    /// The config's rules, as `set` has left them.
+    pub rules: Vec<Rule>,
+    pub tables: Arc<Tables>,
+    /// A log keeps its length, so that lowering its count and raising it again forgets nothing.
+    least_ring: u32,
+}
+
+/// What a policy must know of the place where it is enforced.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Site {
+    pub ssh_ports: Vec<u16>,
+    /// The largest MTU of the interfaces.
+    pub largest_packet: u32,
+    pub tick_ns: u64,
+    /// On the monotonic clock.
+    pub deadline: Option<u64>,
+}
+
+/// How many entries each table needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    pub buckets: u32,
+    pub logs: u32,
+    /// Timestamps in each log: a power of two.
+    pub ring: u32,
+    /// None with the flood defence off.
+    pub defence: Option<defence::Memory>,
+}
+
+impl Policy {
+    pub fn compile(config: Config) -> Result<Self, Invalid> {
+        let tables = Arc::new(Tables::build(&config).map_err(Invalid)?);
+        Ok(Self { rules: config.rules.clone(), config, tables, least_ring: 0 })
+    }
+
+    /// Keeps what `set` did to the rules that a reload has not changed.
+    pub fn inherit(&mut self, old: &Self) {
+        self.least_ring = old.sizes().ring;
+        for rule in &mut self.rules {
+            if let Some(index) = old.config.rules.iter().position(|configured| configured == rule) {
+                rule.effect = old.rules[index].effect.clone();
+            }
+        }
+    }
+
+    /// The rule that `set` means: the named one, else `default`, else the only one with a rate.
+    pub fn rule_to_set(&self, name: Option<&str>) -> Option<usize> {
+        let mut limited = (0..self.rules.len()).filter(|&index| self.rules[index].limits().is_some());
+        let only = limited.next().filter(|_| name.is_none() && limited.next().is_none());
+        self.rules.iter().position(|rule| rule.name == name.unwrap_or("default")).or(only)
+    }
+
+    pub fn retuned(&self, name: Option<&str>, rate: Option<Rate>, burst: Option<Amount>) -> Result<Self, Invalid> {
+        let Some(index) = self.rule_to_set(name) else {
+            let names = self.rules.iter().map(|rule| &*rule.name);
+            let (name, known) = (excerpt(name.unwrap_or("default")), join(names));
+            return Err(Invalid(format!("there is no rule {name}: give --rule one of: {known}")));
+        };
+        let mut policy = Self { least_ring: self.sizes().ring, ..self.clone() };
+        let Rule { name, effect, .. } = &mut policy.rules[index];
+        let Effect::Limit(limits) = effect else {
+            return Err(Invalid(format!(
+                "rule {name:?} has an action, not a rate: change it in the config and reload"
+            )));
+        };
+        *limits = Limits { quota: limits.quota.retuned(rate, burst), ..*limits }.check().map_err(Invalid)?;
+        Ok(policy)
+    }
+
+    pub fn limits(&self) -> impl Iterator<Item = &Limits> {
+        self.rules.iter().filter_map(Rule::limits)
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        let is_log = |limits: &&Limits| limits.quota.algorithm == Algorithm::SlidingLog;
+        let longest_log =
+            self.limits().filter(is_log).map(|limits| limits.quota.rate.count / u64::from(limits.quota.cost)).max();
+        let needs_buckets = self.limits().any(|limits| !is_log(&limits) || limits.subnet_rate.is_some());
+        let all = self.config.process.max_sources;
+        let (buckets, logs) = match (needs_buckets, longest_log) {
+            (true, None) => (all, 0),
+            (true, Some(_)) => (all - all / 2, all / 2),
+            (false, Some(_)) => (SPARE_BUCKETS, all),
+            (false, None) => (SPARE_BUCKETS, 0),
+        };
+        let defended = self.config.new_sources.is_some() && self.limits().next().is_some();
+        Sizes {
+            buckets,
+            logs,
+            ring: longest_log
+                .map_or(1, |count| (count as u32).next_power_of_two().clamp(self.least_ring.max(8), MAX_RING as u32)),
+            defence: defended.then(|| defence::Memory::for_table(all)),
+        }
+    }
+
+    /// `secret` keys what belongs to no rule.
+    pub fn program_config(&self, site: &Site, secret: u64) -> ProgramConfig {
+        let (config, sizes) = (&self.config, self.sizes());
+        let mut program = ProgramConfig::zeroed();
+        self.tables.describe_in(&mut program);
+        self.features(site, &mut program.features);
+
+        program.ssh_port_count = site.ssh_ports.len().min(program.ssh_ports.len()) as u32;
+        program.ssh_ports.iter_mut().zip(&site.ssh_ports).for_each(|(slot, &port)| *slot = port);
+        program.ssh_keying = Keying::pair([32, 64], secret);
+        program.address_keying = Keying::pair([32, 128], !secret);
+        program.tick_slack_ns = site.tick_ns + site.tick_ns / 4;
+        program.deadline = site.deadline.unwrap_or(0);
+        // No shorter than a ban's, or `top` would blame a whole network for one banned address.
+        program.prefix_lengths =
+            [0, 1].map(|family| self.ban_lengths(family).fold(config.prefix_lengths[family], u8::max).into());
+        program.ring_mask = sizes.ring - 1;
+        program.defence = defence::Memory::for_table(config.process.max_sources);
+
+        // These clocks start at boot, so that they read the same in every program.
+        program.limits.upkeep = Quota::of(UPKEEP_RATE).limit(0, 0);
+        program.limits.ssh = Quota::of(SSH_RATE).limit(0, 0);
+        if let Some(rate) = config.new_sources {
+            program.limits.new_sources = Quota::of(rate).limit(0, 0);
+            let table = u64::from(if sizes.logs > 0 { sizes.logs } else { sizes.buckets });
+            let turnover = Rate { count: table, unit: Unit::Packets, period: std::time::Duration::from_secs(60) };
+            program.limits.inserts =
+                Quota { burst: Some(Amount { count: table / 2, unit: None }), ..Quota::of(turnover) }.limit(0, 0);
+        }
+        program
+    }
+
+    fn features(&self, site: &Site, features: &mut Features) {
+        let config = &self.config;
+        let any = |test: fn(&Limits) -> bool| self.limits().any(test);
+        let matches_all = matches!(&self.rules[..], [only] if only.matches == Match::default());
+        let wanted = [
+            (Features::DRY_RUN, config.process.dry_run),
+            (Features::DEADLINE, site.deadline.is_some()),
+            (Features::SPARE_ESTABLISHED, config.spare_established),
+            (Features::DEFENCE, self.sizes().defence.is_some()),
+            (Features::MATCHING, !matches_all),
+            (Features::ACTIONS, self.rules.iter().any(|rule| rule.limits().is_none())),
+            (Features::DRY_RULES, self.rules.iter().any(|rule| rule.dry_run)),
+            (Features::BANNING_RULES, any(|limits| limits.ban.is_some())),
+            (Features::SHARED_BUDGETS, any(|limits| limits.subnet_rate.or(limits.total_rate).is_some())),
+            (Features::PEERS, config.has_section("cluster")),
+            (Features::FLEET_RULES, config.has_section("cluster") && any(|limits| limits.shared)),
+            (Features::BYTE_RATES, any(|limits| limits.quota.rate.unit == Unit::Bytes)),
+            (
+                Features::WINDOWS,
+                any(|limits| matches!(limits.quota.algorithm, Algorithm::FixedWindow | Algorithm::SlidingWindow)),
+            ),
+            (Features::LOGS, any(|limits| limits.quota.algorithm == Algorithm::SlidingLog)),
+        ];
+        wanted.into_iter().for_each(|(feature, on)| features.set(feature, on));
+    }
+
+    /// The prefix lengths of the rules that ban, for one family.
+    pub fn ban_lengths(&self, family: usize) -> impl Iterator<Item = u8> {
+        self.limits().filter(|limits| limits.ban.is_some()).map(move |limits| limits.prefix_lengths[family])
+    }
+}
