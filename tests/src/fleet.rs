@@ -10,7 +10,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Daemon, Outcome, PATIENCE, Process, Program, Sandbox, eventually, http_get, ratelimit};
+use crate::{Daemon, Outcome, PATIENCE, Process, Program, Sandbox, eventually, http_get, ratelimit, sh};
 
 /// The start of the default fleet's keys.
 pub const KEYS: &str = "ratelimit:v1:{ratelimit}:";
@@ -31,21 +31,37 @@ impl Redis {
 
     /// Both are arguments, split at spaces: the server's, and those that let `redis-cli` in.
     pub fn with(settings: &str, access: &str) -> Self {
+        let arguments = ["--save", "", "--protected-mode", "no"].into_iter().chain(settings.split_whitespace());
+        Self::spawn(tempfile::tempdir().unwrap(), arguments, "ready to accept connections", access)
+    }
+
+    /// A Sentinel with this config file.
+    pub fn sentinel(config: &str, access: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let mut command = Command::new("redis-server");
-        command.args(["--save", "", "--protected-mode", "no"]).args(settings.split_whitespace()).current_dir(&folder);
-        let mut process = Process::spawn(&mut command);
+        std::fs::write(folder.path().join("sentinel.conf"), config).unwrap();
+        Self::spawn(folder, ["sentinel.conf", "--sentinel"], "+monitor", access)
+    }
+
+    fn spawn<'a>(folder: TempDir, arguments: impl IntoIterator<Item = &'a str>, when_up: &str, access: &str) -> Self {
+        let mut process = Process::spawn(Command::new("redis-server").args(arguments).current_dir(&folder));
         eventually("Redis is up", || {
             assert!(process.is_running(), "Redis has exited");
-            process.log().to_lowercase().contains("ready to accept connections")
+            process.log().to_lowercase().contains(when_up)
         });
         Self { process, access: access.into(), _folder: folder }
     }
 
+    fn outcome(&self, command: &[&str]) -> Outcome {
+        Outcome::of(Command::new("redis-cli").arg("-e").args(self.access.split_whitespace()).args(command))
+    }
+
     #[track_caller]
     pub fn ask(&self, command: &[&str]) -> String {
-        let mut cli = Command::new("redis-cli");
-        Outcome::of(cli.arg("-e").args(self.access.split_whitespace()).args(command)).ok().trim().into()
+        self.outcome(command).ok().trim().into()
+    }
+
+    pub fn accepts(&self, command: &[&str]) -> bool {
+        self.outcome(command).code == Some(0)
     }
 
     pub fn keys(&self, pattern: &str) -> Vec<String> {
@@ -102,6 +118,13 @@ impl Node {
     /// Whether or not Redis is up.
     pub fn start(sandbox: &Sandbox, n: u16, config: &str) -> Self {
         Self::spawn(n, &mut Self::command(sandbox, n, config))
+    }
+
+    /// With a wall clock that is off by `skew`, such as `+5h`.
+    pub fn with_clock(sandbox: &Sandbox, n: u16, config: &str, skew: &str) -> Self {
+        let (library, mut command) = (sh("faketime -m -f +0 printenv LD_PRELOAD"), Self::command(sandbox, n, config));
+        command.env("LD_PRELOAD", library.trim()).env("FAKETIME", skew).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        Self::spawn(n, &mut command)
     }
 
     /// Nodes from 1, once each has seen the others.
@@ -185,4 +208,19 @@ impl Client {
         let forwarded = format!("X-Forwarded-For: {address}\r\nX-Forwarded-Uri: /\r\nX-Forwarded-Method: GET");
         self.send(&format!("GET /check HTTP/1.1\r\nHost: gate\r\n{forwarded}\r\nX-API-Key: {key}\r\n\r\n")).0
     }
+}
+
+/// What each of `count` clients makes of `work`, all at once and spread over the nodes.
+pub fn at_once(nodes: &[Node], count: usize, work: impl Fn(usize, &mut Client) -> usize + Sync) -> Vec<usize> {
+    let (work, all_ready) = (&work, &std::sync::Barrier::new(count));
+    std::thread::scope(|scope| {
+        let start = |n: usize| {
+            let mut client = nodes[n % nodes.len()].client();
+            scope.spawn(move || {
+                all_ready.wait();
+                work(n, &mut client)
+            })
+        };
+        Vec::from_iter((0..count).map(start)).into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }

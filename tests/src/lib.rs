@@ -6,6 +6,7 @@
 pub mod fleet;
 pub mod flood;
 pub mod frames;
+pub mod memcached;
 mod process;
 pub mod release;
 mod sandbox;

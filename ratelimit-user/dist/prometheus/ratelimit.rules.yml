@@ -70,7 +70,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach Redis"
+          summary: "{{ $labels.instance }} cannot reach its Redis or Memcached"
           description: "It enforces alone, and shares no ban or budget. `ratelimit-user status` has the error."
 
       - alert: RatelimitDryRun

@@ -46,7 +46,7 @@ type Reply = (Millis, i64, bool, u64, bool, Vec<(Vec<u8>, Vec<u8>)>);
 impl Cluster {
     /// Tells the fleet of changes that this node has made. It does not block.
     pub fn publish(&self, changes: impl IntoIterator<Item = Change>) {
-        if self.dry_run {
+        if !self.publishes_bans {
             return;
         }
         let mut queue = lock(&self.queue);
@@ -100,7 +100,7 @@ impl Cluster {
         let mut script = SCRIPT.key(&self.keys.bans());
         script.arg((cursor.epoch, cursor.read, MAX_READ, MAX_ENTRIES, MEMORY, MAX_LEAD));
         let offers = block_in_place(|| lock(&self.replica).offers(MAX_OFFERED));
-        for (subject, entry) in offers.into_iter().filter(|_| !self.dry_run) {
+        for (subject, entry) in offers.into_iter().filter(|_| self.publishes_bans) {
             script.arg(subject.to_string()).arg(serde_json::to_string(&entry)?);
         }
         let sent = now();

@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -113,7 +114,7 @@ impl Debtors {
 
 impl Cluster {
     /// Runs until Redis fails.
-    pub(super) async fn share_budgets(&self, connection: &Connection, node: &dyn Node) -> Result<()> {
+    pub(super) async fn share_budgets(&self, connection: &Connection, node: &dyn Node) -> Result<Infallible> {
         let (mut held, mut debtors) = (Held::default(), Debtors::default());
         // What was spent while the node was alone is not held against anyone.
         block_in_place(|| node.spent());

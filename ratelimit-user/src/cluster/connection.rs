@@ -13,6 +13,9 @@ use super::health::Counters;
 
 /// A server that takes longer than this to answer counts as lost.
 pub const PATIENCE: Duration = Duration::from_secs(1);
+/// Looking up a name, and the TCP, TLS and login round trips.
+pub const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+pub const RETRY_EVERY: Duration = Duration::from_millis(250);
 
 /// The text of a script in `scripts/`. Each returns how much junk it met, then its answer.
 macro_rules! lua {

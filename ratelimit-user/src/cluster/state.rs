@@ -1,37 +1,42 @@
 //! What a node knows of the cluster.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use tokio::{
+    sync::mpsc::Sender,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
+pub(super) use super::health::lock;
 use super::{
-    config::{Password, Section},
+    config::{Section, Store},
     connection::Connection,
     entry::{Entry, Millis, Subject},
     health::{Counters, Health, State},
     keys::Keys,
+    query::Query,
     replica::{Journal, Replica},
     status::{Member, Status},
 };
 use crate::config::{Instance, Process};
 
-/// How long starting and stopping wait for Redis.
+/// How long starting and stopping wait for the store.
 pub const COURTESY: Duration = Duration::from_millis(500);
 
 pub struct Cluster {
     pub(super) settings: Section,
     pub(super) keys: Keys,
     pub(super) identity: Member,
-    /// A dry run follows the fleet's bans, and changes none.
-    pub(super) dry_run: bool,
-    /// None while the node is alone.
+    /// A dry run follows the fleet's bans and changes none, and Memcached holds none.
+    pub(super) publishes_bans: bool,
+    /// To Redis. None while the node is alone.
     pub(super) connection: Mutex<Option<Connection>>,
+    /// The way to the store for the gate's requests, if there is one.
+    pub(super) queries: Mutex<Option<Sender<Query>>>,
     pub(super) health: Mutex<Health>,
     pub(super) counters: Arc<Counters>,
     pub(super) replica: Mutex<Replica>,
@@ -40,10 +45,6 @@ pub struct Cluster {
     /// How far Redis's clock was last ahead of the node's.
     pub(super) offset: Mutex<Option<Millis>>,
     pub(super) tasks: Mutex<JoinSet<()>>,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The id tells apart nodes that have one name, as cloned hosts do.
@@ -68,35 +69,27 @@ pub async fn briefly_until(done: impl Fn() -> bool) {
 
 impl Cluster {
     pub fn new(settings: Section, process: &Process, journal: Journal) -> Self {
+        let (store, holds_bans) = (&settings.store, settings.store.holds_bans());
+        let servers = if let Store::Memcached(servers) = store { servers.len() } else { 1 };
         Self {
+            health: Health::new(store.name(), servers).into(),
             keys: Keys::new(&settings.prefix),
             identity: identity(settings.node.as_deref(), &process.instance),
             settings,
-            dry_run: process.dry_run,
+            publishes_bans: holds_bans && !process.dry_run,
             connection: Mutex::default(),
-            health: Mutex::default(),
+            queries: Mutex::default(),
             counters: Arc::default(),
-            replica: Replica::restore(journal).into(),
+            replica: Replica::restore(if holds_bans { journal } else { Journal::default() }).into(),
             queue: Mutex::default(),
             offset: Mutex::default(),
             tasks: Mutex::default(),
         }
     }
 
-    /// Returns once the first attempt to reach Redis has ended, or soon anyway.
+    /// Returns once the first attempt to reach the store has ended, or soon anyway.
     pub async fn started(&self) {
-        briefly_until(|| !matches!(lock(&self.health).state, State::Starting)).await;
-    }
-
-    /// One line, with no password in it whatever the server has said.
-    pub(super) fn explain(&self, error: &anyhow::Error) -> String {
-        let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
-        causes.dedup();
-        let mut text = causes.join(": ");
-        if let Some(Ok(password)) = self.settings.password.as_ref().map(Password::read) {
-            text = text.replace(&password, "***");
-        }
-        text.replace(char::is_control, " ").chars().take(300).collect()
+        briefly_until(|| !lock(&self.health).is_starting()).await;
     }
 
     pub(super) fn backlog(&self) -> usize {
@@ -107,15 +100,25 @@ impl Cluster {
     pub fn status(&self) -> Status {
         let unsent_bans = self.backlog() as u64;
         let (health, counters) = (lock(&self.health), &self.counters);
-        let (redis, error) = match &health.state {
-            State::Starting => (None, Some("not connected yet".into())),
-            State::Sharing(server) => (Some(server.clone()), None),
-            State::Alone(why) => (None, Some(why.clone())),
+        let (mut up, mut down) = (Vec::new(), Vec::new());
+        for state in &health.states {
+            match state {
+                State::Starting => down.push("not connected yet"),
+                State::Sharing(server) => up.push(server.clone()),
+                State::Alone(why) => down.push(why),
+            }
+        }
+        let (redis, memcached) = match self.settings.store {
+            Store::Redis(_) => (up.pop(), None),
+            Store::Memcached(_) => (None, Some(up)),
         };
         Status {
-            connected: redis.is_some(),
+            connected: health.is_connected(),
             redis,
-            error,
+            memcached,
+            error: (!down.is_empty()).then(|| down.join("; ")),
+            recent: health.recent,
+            lost_budgets: counters.lost_budgets.load(Relaxed),
             node: self.identity.clone(),
             nodes: health.members.clone(),
             outages: health.outages,

@@ -94,10 +94,9 @@ impl Core {
     pub(super) fn tell_fleet_durably(&mut self) -> Vec<String> {
         self.tell_fleet();
         let Some(fleet) = &mut self.fleet else { return Vec::new() };
-        let reach = match (self.settings.policy.config.process.dry_run, fleet.cluster.status().connected) {
+        let reach = match (self.settings.policy.config.process.dry_run, fleet.cluster.status().warning_for_bans()) {
             (true, _) => Some("this is a dry run, so the other nodes are not told"),
-            (false, false) => Some("Redis is unavailable, so the other nodes will hear of this when it is back"),
-            (false, true) => None,
+            (false, warning) => warning,
         };
         reach.map(String::from).into_iter().chain(fleet.save().err().map(|error| format!("{error:#}"))).collect()
     }

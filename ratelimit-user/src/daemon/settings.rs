@@ -22,7 +22,9 @@ impl Settings {
         let (config, (cluster, gate)) = Config::load_with(origin, |sections| {
             Ok((cluster::Section::read(sections)?, gate::Section::read(sections)?))
         })?;
-        Ok(Self { policy: Policy::compile(config)?, gate, cluster })
+        let policy = Policy::compile(config)?;
+        cluster.iter().try_for_each(|cluster| cluster.check(&policy)).map_err(Invalid)?;
+        Ok(Self { policy, gate, cluster })
     }
 
     pub fn config(&self) -> &Config {

@@ -9,7 +9,6 @@ use ratelimit_common::{
 };
 
 use super::{
-    account::Account,
     config::{GateRule, Key},
     descriptors::Descriptor,
     status::{InvalidTokens, Requests, Rule, RuleStatus},
@@ -17,7 +16,10 @@ use super::{
 };
 use crate::{
     config::Quota,
-    policy::requests::{Answer, Digest},
+    policy::{
+        Account,
+        requests::{Answer, Digest},
+    },
     units::{Period, Prefix},
 };
 
@@ -38,6 +40,8 @@ struct Entry {
     refusals: Vec<Refusal>,
     /// Until then, a refusal made here is no reason to ask the cluster about a request's other budgets.
     peeked_until: u64,
+    /// When the cluster last said that the budget would be whole.
+    shared_until: u64,
 }
 
 /// A key that tries more costs than this is told to wait until its budget is whole.
@@ -53,15 +57,21 @@ struct Refusal {
 
 impl Refusal {
     fn as_of(&self, descriptor: &Descriptor, now: u64) -> Option<Answer> {
-        let [wait_ns, reset_ns] =
-            [self.answer.wait_ns, self.answer.reset_ns].map(|time| time.saturating_sub(now - self.heard_at));
-        (self.quota == descriptor.quota() && wait_ns > 0).then_some(Answer { wait_ns, reset_ns, ..self.answer })
+        Some(self.answer.aged(now - self.heard_at))
+            .filter(|answer| self.quota == descriptor.quota() && answer.wait_ns > 0)
     }
 }
 
 impl Entry {
     fn fresh(Allowance { limit, clock, .. }: &Allowance) -> Self {
-        Self { account: Account::fresh(limit), clock: *clock, strikes: 0, refusals: Vec::new(), peeked_until: 0 }
+        Self {
+            account: Account::fresh(limit),
+            clock: *clock,
+            strikes: 0,
+            refusals: Vec::new(),
+            peeked_until: 0,
+            shared_until: 0,
+        }
     }
 }
 
@@ -200,13 +210,13 @@ impl Budgets {
 
     /// The budget as it stands, for a descriptor that spends nothing.
     pub fn look(&self, descriptor: &Descriptor, now: u64, wait_ns: u64) -> Answer {
-        self.account(descriptor).answer(&self.allowance(descriptor).limit, now, wait_ns)
+        self.account(descriptor).answer(&self.request(descriptor, now), wait_ns)
     }
 
     pub fn spend(&mut self, descriptor: &Descriptor, now: u64, wait_ns: u64) -> Answer {
         self.update(descriptor, now, |entry, request| {
             entry.account.spend(&request, wait_ns);
-            let answer = entry.account.answer(request.limit, now, wait_ns);
+            let answer = entry.account.answer(&request, wait_ns);
             (answer, is_pressed(&request, answer.remaining))
         })
     }
@@ -214,15 +224,19 @@ impl Budgets {
     /// Brings the account down to what the cluster says is left, so that an outage hands out no second budget.
     pub fn follow_cluster(&mut self, descriptor: &Descriptor, now: u64, answer: Answer, has_spent: bool) {
         self.update(descriptor, now, |entry, request| {
-            let cost = entry.account.remaining(request.limit, now).saturating_sub(answer.remaining);
-            if cost > 0 {
-                entry.account.spend(&Request { cost, ..request }, 0);
-            }
+            entry.account.lower_to(request.limit, now, answer.remaining);
+            entry.shared_until = now.saturating_add(answer.reset_ns);
             if has_spent {
                 entry.refusals = Vec::new();
             }
             ((), is_pressed(&request, answer.remaining))
         });
+    }
+
+    /// What is left here of a budget that the cluster should still have.
+    pub fn known_remaining(&self, descriptor: &Descriptor, now: u64) -> Option<u64> {
+        let entry = self.entry(descriptor).filter(|entry| now < entry.shared_until)?;
+        Some(entry.account.remaining(&self.allowance(descriptor).limit, now))
     }
 
     pub fn remember_refusal(&mut self, descriptor: &Descriptor, now: u64, answer: Answer) {

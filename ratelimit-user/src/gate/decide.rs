@@ -2,7 +2,10 @@
 
 use std::{
     net::IpAddr,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,7 +14,7 @@ use super::{
     state::{Gate, State},
     status::Requests,
 };
-use crate::policy::requests::{Answer, Charge, KeyNews, Mode};
+use crate::policy::requests::{Answer, Charge, KeyNews, Mode, Reply};
 
 /// The wait given for a ban with no end.
 const ASK_AGAIN_NS: u64 = 86_400_000_000_000;
@@ -59,6 +62,7 @@ pub struct Decision {
 }
 
 /// A descriptor on its way to an outcome.
+#[derive(Clone)]
 struct Case {
     descriptor: Descriptor,
     max_delay_ns: u64,
@@ -70,8 +74,8 @@ struct Case {
 enum Quote {
     /// The wait.
     Local(u64),
-    /// Only the cluster can say.
-    Unknown,
+    /// Only the cluster can say. With `Charge::known_remaining`.
+    Unknown(Option<u64>),
     Cluster(Answer),
     /// The cluster has refused this before.
     Remembered(Answer),
@@ -81,7 +85,7 @@ impl Case {
     fn wait_ns(&self) -> u64 {
         match self.quote {
             Quote::Local(wait) => wait,
-            Quote::Unknown => 0,
+            Quote::Unknown(_) => 0,
             Quote::Cluster(answer) | Quote::Remembered(answer) => answer.wait_ns,
         }
     }
@@ -95,7 +99,7 @@ impl Case {
     }
 
     fn needs_cluster(&self, mode: Mode) -> bool {
-        matches!(self.quote, Quote::Unknown)
+        matches!(self.quote, Quote::Unknown(_))
             && if mode == Mode::Spend { self.fits() } else { !self.descriptor.rule.dry_run }
     }
 
@@ -111,6 +115,7 @@ impl Case {
             cost: *cost,
             max_delay_ns: self.max_delay_ns,
             dry_run: rule.dry_run,
+            known_remaining: if let Quote::Unknown(known) = self.quote { known } else { None },
         }
     }
 }
@@ -137,6 +142,7 @@ struct Pending<'a> {
     /// `Peek` for a request that is refused already. A shared budget may keep it waiting for longer.
     mode: Mode,
     address_ban: (u64, bool),
+    asked_at: u64,
 }
 
 impl Pending<'_> {
@@ -169,7 +175,7 @@ impl Drop for Pending<'_> {
 impl Gate {
     /// Returns when the request may go on, or is refused. `client` is None where the caller names no address.
     pub(super) async fn decide(
-        &self,
+        self: &Arc<Self>,
         settings: &Settings,
         client: Option<IpAddr>,
         descriptors: Vec<Descriptor>,
@@ -212,7 +218,8 @@ impl Gate {
             let max_delay_ns =
                 descriptor.rule.max_delay.filter(|_| may_queue || descriptor.rule.dry_run).map_or(0, |max| max.nanos());
             let quote = if descriptor.rule.shared && self.cluster.get().is_some() {
-                budgets.known_refusal(&descriptor, now, max_delay_ns).map_or(Quote::Unknown, Quote::Remembered)
+                let unknown = || Quote::Unknown(budgets.known_remaining(&descriptor, now));
+                budgets.known_refusal(&descriptor, now, max_delay_ns).map_or_else(unknown, Quote::Remembered)
             } else {
                 Quote::Local(budgets.wait_behind_held(&descriptor, now))
             };
@@ -245,17 +252,26 @@ impl Gate {
                 .into_iter()
                 .for_each(|budgets| budgets.hold(&case.descriptor));
         }
-        Err(Pending { gate: self, cases, mode, address_ban })
+        Err(Pending { gate: self, cases, mode, address_ban, asked_at: now })
     }
 
-    async fn ask_cluster(&self, mut pending: Pending<'_>) -> (Decision, Vec<KeyNews>) {
+    async fn ask_cluster(self: &Arc<Self>, mut pending: Pending<'_>) -> (Decision, Vec<KeyNews>) {
         let mode = pending.mode;
-        let charges: Vec<_> = pending.cases.iter().filter(|case| case.needs_cluster(mode)).map(Case::charge).collect();
-        let answers = match self.cluster.get() {
-            Some(cluster) => cluster.charge(&charges, mode).await.filter(|answers| answers.len() == charges.len()),
-            None => None,
+        let shared = || pending.cases.iter().filter(|case| case.needs_cluster(mode));
+        let reply = match self.cluster.get() {
+            Some(cluster) => cluster.charge(shared().map(Case::charge).collect(), mode).await,
+            None => Reply::Unavailable,
         };
-        let mut answers = answers.into_iter().flatten();
+        let mut answers = match reply {
+            Reply::Answered(answers) => answers,
+            Reply::Late(late) => {
+                let (gate, cases, asked_at) = (self.clone(), Vec::from_iter(shared().cloned()), pending.asked_at);
+                tokio::spawn(async move { gate.follow_late(&cases, late.await.unwrap_or_default(), asked_at) });
+                Vec::new()
+            }
+            Reply::Unavailable => Vec::new(),
+        }
+        .into_iter();
         let (mut state, now) = self.state();
         let mut cases = pending.release(&mut state);
         for case in cases.iter_mut().filter(|case| case.fits() || case.needs_cluster(mode)) {
@@ -267,6 +283,20 @@ impl Gate {
             case.quote = case.needs_cluster(mode).then(|| answers.next()).flatten().map_or_else(local, Quote::Cluster);
         }
         state.conclude(cases, pending.address_ban, now)
+    }
+
+    /// Learns from answers that came too late for their request, so that a slow store still stops a key's next ones.
+    fn follow_late(&self, cases: &[Case], answers: Vec<Answer>, asked_at: u64) {
+        let (mut state, now) = self.state();
+        let answers = cases.iter().zip(answers.into_iter().map(|answer| answer.aged(now - asked_at)));
+        // A budget that has been refilled since is no longer as low as its answer says.
+        for (case, answer) in answers.filter(|(_, answer)| answer.refill_ns > 0) {
+            let Some(budgets) = state.rules.get_mut(&case.descriptor.rule.name) else { continue };
+            budgets.follow_cluster(&case.descriptor, now, answer, false);
+            if answer.wait_ns > case.max_delay_ns {
+                budgets.remember_refusal(&case.descriptor, now, answer);
+            }
+        }
     }
 }
 
@@ -321,7 +351,7 @@ impl State {
                 answer
             }
             Quote::Remembered(answer) => answer,
-            Quote::Local(_) | Quote::Unknown => budgets.look(descriptor, now, case.wait_ns()),
+            Quote::Local(_) | Quote::Unknown(_) => budgets.look(descriptor, now, case.wait_ns()),
         };
         let verdict = match case.ban_ns {
             _ if descriptor.rule.dry_run => Verdict::WouldRefuse,

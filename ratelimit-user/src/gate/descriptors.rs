@@ -40,6 +40,7 @@ pub struct Settings {
 }
 
 /// What a request asks of one rule.
+#[derive(Clone)]
 pub struct Descriptor {
     pub rule: Arc<GateRule>,
     /// Zero for the rule's own quota.

@@ -2,7 +2,6 @@
 //!
 //! A request goes through `server`, `http`, `routes`, `descriptors` (which rules, whose budgets), `decide` and `reply`.
 
-mod account;
 mod address_bans;
 mod bans;
 mod budgets;
@@ -26,7 +25,6 @@ mod tests;
 mod token;
 
 pub use self::{
-    account::Account,
     address_bans::AddressBans,
     config::Section,
     server::{listen, serve},

@@ -109,8 +109,8 @@ impl Decision {
     fn add_budgets(&self, response: &mut Response) {
         let is_refusal = self.verdict.refuses();
         let shown = || self.outcomes.iter().filter(|outcome| !outcome.descriptor.rule.dry_run);
-        let reset_ns =
-            |outcome: &Outcome| outcome.answer.reset_ns.saturating_sub(if is_refusal { 0 } else { self.wait_ns });
+        // A request that passes has been delayed since the answer.
+        let answer = |outcome: &Outcome| outcome.answer.aged(if is_refusal { 0 } else { self.wait_ns });
         let tightest = match is_refusal {
             true => shown().max_by_key(|outcome| outcome.answer.wait_ns),
             false => shown().min_by_key(|outcome| outcome.answer.remaining / outcome.descriptor.cost),
@@ -119,11 +119,11 @@ impl Decision {
         let unix_now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
         response.add_header("x-ratelimit-limit", tightest.descriptor.quota().capacity(1));
         response.add_header("x-ratelimit-remaining", tightest.answer.remaining);
-        response.add_header("x-ratelimit-reset", unix_now.saturating_add(reset_ns(tightest)).div_ceil(SECOND));
+        response.add_header("x-ratelimit-reset", unix_now.saturating_add(answer(tightest).reset_ns).div_ceil(SECOND));
 
         let policy = |outcome: &Outcome| in_whole_seconds(outcome.descriptor.quota().rate);
-        // The draft wants no `Retry-After` before the end of the window that it is sent with.
-        let window_ns = |outcome: &Outcome| if is_refusal { outcome.answer.wait_ns } else { reset_ns(outcome) };
+        // The draft's `t` is the time in which a client can use no more than `r`. It must not outlast `Retry-After`.
+        let window_ns = |outcome: &Outcome| if is_refusal { outcome.answer.wait_ns } else { answer(outcome).refill_ns };
         let budget = |outcome: &Outcome| [outcome.answer.remaining, window_ns(outcome).div_ceil(SECOND)];
         response.add_header("ratelimit-policy", fmt::from_fn(|f| write_list(f, shown(), ['q', 'w'], policy)));
         response.add_header("ratelimit", fmt::from_fn(|f| write_list(f, shown(), ['r', 't'], budget)));

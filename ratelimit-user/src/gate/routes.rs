@@ -41,7 +41,11 @@ pub fn needs_body(target: &str) -> bool {
 
 impl Gate {
     /// Reads the request at once, so that one which has to wait holds no buffer.
-    pub(super) fn answer<'a>(&'a self, request: Request, peer: IpAddr) -> impl Future<Output = Response> + use<'a> {
+    pub(super) fn answer<'a>(
+        self: &'a Arc<Self>,
+        request: Request,
+        peer: IpAddr,
+    ) -> impl Future<Output = Response> + use<'a> {
         let (settings, route) = (self.settings(), path::of(request.target.as_bytes()));
         let work = match route {
             b"/check" | b"/auth-request" => self.check(&settings, &request, peer),

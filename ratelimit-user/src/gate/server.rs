@@ -71,7 +71,7 @@ pub async fn serve(gate: Arc<Gate>, listener: TcpListener) {
     }
 }
 
-async fn serve_connection(gate: &Gate, mut connection: Connection<'_>, peer: IpAddr) {
+async fn serve_connection(gate: &Arc<Gate>, mut connection: Connection<'_>, peer: IpAddr) {
     let end = loop {
         match connection.next(routes::needs_body, |request| gate.answer(request, peer)).await {
             Ok(response) => connection.send(response.await).await,

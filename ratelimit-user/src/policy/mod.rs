@@ -1,5 +1,6 @@
 //! A config, compiled to what the decision code reads.
 
+mod account;
 mod ban_lengths;
 mod compiled;
 pub mod describe;
@@ -10,6 +11,7 @@ mod rule_slots;
 mod tables;
 
 pub use self::{
+    account::Account,
     ban_lengths::{pack_lengths, unpack_lengths},
     compiled::{Policy, SSH_RATE, Site, Sizes, UPKEEP_RATE},
     meter::Meter,

@@ -56,17 +56,30 @@ pub struct Charge {
     pub max_delay_ns: u64,
     /// Spent like any other if it fits, but never the reason that a request is refused.
     pub dry_run: bool,
+    /// What the gate has left, if the store has said that the budget is not whole by now. For a store that forgets.
+    pub known_remaining: Option<u64>,
 }
 
-/// A budget's answer to a charge, as the gate's `Account` defines it. Times count from the decision.
+/// A budget's answer to a charge, as `Account` defines it. Times count from the decision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Answer {
     /// Until the charge's turn. Zero if it passes at once.
     pub wait_ns: u64,
     /// What could still be spent at once, after the charge if that was spent.
     pub remaining: u64,
+    /// Until one more charge of this cost fits than does now, or the budget is whole.
+    pub refill_ns: u64,
     /// Until the budget is whole again.
     pub reset_ns: u64,
+}
+
+impl Answer {
+    /// With its times counted from `elapsed_ns` later.
+    pub fn aged(self, elapsed_ns: u64) -> Self {
+        let [wait_ns, refill_ns, reset_ns] =
+            [self.wait_ns, self.refill_ns, self.reset_ns].map(|time| time.saturating_sub(elapsed_ns));
+        Self { wait_ns, refill_ns, reset_ns, ..self }
+    }
 }
 
 /// A ban that only the gate enforces, and only under one rule. Times count from now.
@@ -87,15 +100,22 @@ pub enum KeyNews {
     Lifted { rule: Arc<str>, key: Digest },
 }
 
-pub type Answers<'a> = Pin<Box<dyn Future<Output = Option<Vec<Answer>>> + Send + 'a>>;
+pub enum Reply {
+    /// For each charge, in order.
+    Answered(Vec<Answer>),
+    /// The store is slow. It will still spend the charges, and may yet answer.
+    Late(Pin<Box<dyn Future<Output = Option<Vec<Answer>>> + Send>>),
+    Unavailable,
+}
+
+pub type PendingReply<'a> = Pin<Box<dyn Future<Output = Reply> + Send + 'a>>;
 
 /// Budgets and bans that several gates share.
 pub trait Cluster: Send + Sync {
-    /// Spends every charge that fits, or nothing if one that is no dry run does not. Answers each, in order.
-    /// `Mode::Peek` spends nothing.
+    /// Spends every charge that fits, or nothing if one that is no dry run does not. `Mode::Peek` spends nothing.
     ///
-    /// None, soon, if the cluster cannot be reached. The future may be dropped at any point.
-    fn charge<'a>(&'a self, charges: &'a [Charge], mode: Mode) -> Answers<'a>;
+    /// It replies soon, whatever has become of the store. The future may be dropped at any point.
+    fn charge(&self, charges: Vec<Charge>, mode: Mode) -> PendingReply<'_>;
 
     /// Tells the other nodes. It must not block.
     fn announce(&self, news: KeyNews);

@@ -11,9 +11,10 @@ use ratelimit_tests::{
 
 use crate::{CLUSTER, PATIENT, gate};
 
-const PASSWORD: &str = "s3cr3t@horse";
+pub const PASSWORD: &str = "s3cr3t@horse";
+pub const CLIENT_FILES: &str = "tls_ca_file = 'ca.pem'\ntls_cert_file = 'client.pem'\ntls_key_file = 'client.key'";
 
-fn config(cluster: &str) -> String {
+pub fn config(cluster: &str) -> String {
     let rules = "rate = '5/h'\n[[gate.rule]]\nname = 'log'\nkey = 'ip'\nrate = '9/h'\nalgorithm = 'sliding-log'
         [[rule]]\nname = 'default'\nrate = '50/h'\nshared = true";
     format!("interfaces = 'IFACE'\nlog_level = 'trace'\n{}", gate(rules, &format!("[cluster]\n{PATIENT}{cluster}")))
@@ -21,7 +22,7 @@ fn config(cluster: &str) -> String {
 
 /// Uses every script. `n` keeps one call's sources and keys apart from another's.
 #[track_caller]
-fn assert_share(first: &Node, second: &Node, n: u8) {
+pub fn assert_share(first: &Node, second: &Node, n: u8) {
     [first, second].iter().for_each(|node| node.await_metric("cluster_connected", 1));
     let (client, banned) = (format!("198.51.100.{n}"), format!("203.0.113.{n}"));
     let admitted = |node: &Node| (0..4).filter(|_| node.client().check(&client, &client)).count();
@@ -37,7 +38,7 @@ fn assert_share(first: &Node, second: &Node, n: u8) {
     assert!(passed.count() < 50, "the packet budget is not shared");
 }
 
-fn assert_secret(node: &Node) {
+pub fn assert_secret(node: &Node) {
     let told = [node.process.log(), node.run("status").ok(), node.status().to_string(), node.run("reload").ok()];
     assert!(!(told.concat() + &node.metrics()).contains("s3cr3t"));
 }
@@ -88,9 +89,8 @@ fn the_documented_acl_user_is_enough() {
     assert_eq!(redis.ask(&["ACL", "LOG"]), "");
 }
 
-#[test]
-fn tls_checks_the_server_and_shows_a_certificate() {
-    let sandbox = Sandbox::enter();
+/// Makes certificates that name only `localhost`, and returns the arguments that give a server its own.
+pub fn certificates(sandbox: &Sandbox) -> String {
     let folder = sandbox.path("").display().to_string();
     let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     sh(&format!(
@@ -98,11 +98,54 @@ fn tls_checks_the_server_and_shows_a_certificate() {
          for who in server client; do {new} -subj /CN=$who -keyout $who.key -out $who.pem -CA ca.pem -CAkey ca.key \
          -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost; done"
     ));
-    let files = format!("--tls-cert-file {folder}server.pem --tls-key-file {folder}server.key");
-    let _redis = Redis::with(&format!("--port 0 --tls-port 6380 {files} --tls-ca-cert-file {folder}ca.pem"), "");
-    let good = "redis = 'rediss://localhost:6380'\ntls_ca_file = 'ca.pem'
-        tls_cert_file = 'client.pem'\ntls_key_file = 'client.key'";
-    let [first, second] = Node::fleet(&sandbox, &config(good));
+    format!("--tls-cert-file {folder}server.pem --tls-key-file {folder}server.key --tls-ca-cert-file {folder}ca.pem")
+}
+
+#[test]
+fn a_redirection_to_an_ip_address_keeps_the_name_that_the_certificate_is_checked_against() {
+    let sandbox = Sandbox::enter();
+    let (tls, folder) = (certificates(&sandbox), sandbox.path("").display().to_string());
+    let [empty, primary] = [7001, 7002].map(|port| {
+        let socket = format!("{folder}{port}.sock");
+        let cluster = "--cluster-enabled yes --tls-cluster yes";
+        Redis::with(
+            &format!("--port 0 --tls-port {port} --unixsocket {socket} {tls} {cluster}"),
+            &format!("-s {socket}"),
+        )
+    });
+    primary.ask(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
+    empty.ask(&["CLUSTER", "MEET", "127.0.0.1", "7002"]);
+    let [first, second] = Node::fleet(&sandbox, &config(&format!("redis = 'rediss://localhost:7001'\n{CLIENT_FILES}")));
+    assert_eq!(first.status()["cluster"]["redis"], "127.0.0.1:7002");
+    assert_share(&first, &second, 1);
+
+    // Now only the list of members leads there.
+    drop(empty);
+    let outages = first.metric("cluster_outages_total");
+    primary.ask(&["CLIENT", "KILL", "TYPE", "normal"]);
+    eventually("the connection is lost", || first.metric("cluster_outages_total") > outages);
+    assert_share(&first, &second, 2);
+}
+
+#[test]
+fn a_password_file_that_hangs_holds_up_no_request() {
+    let (sandbox, redis) = (Sandbox::enter(), Redis::with("--requirepass word", "-a word"));
+    let path = sandbox.write("password", "word");
+    let [node] = Node::fleet(&sandbox, &gate("rate = '5/h'", &format!("{CLUSTER}password_file = 'password'")));
+    sh(&format!("rm {path} && mkfifo {path}"));
+    let _silent_writer = std::fs::File::options().read(true).write(true).open(&path).unwrap();
+    redis.process.signal(rustix::process::Signal::STOP);
+    assert_eq!(node.client().admitted("api", "k", 9), 5);
+    node.await_metric("cluster_connected", 0);
+    assert_eq!(node.client().admitted("api", "other", 9), 5);
+}
+
+#[test]
+fn tls_checks_the_server_and_shows_a_certificate() {
+    let sandbox = Sandbox::enter();
+    let _redis = Redis::with(&format!("--port 0 --tls-port 6380 {}", certificates(&sandbox)), "");
+    let good = format!("redis = 'rediss://localhost:6380'\n{CLIENT_FILES}");
+    let [first, second] = Node::fleet(&sandbox, &config(&good));
     assert_share(&first, &second, 1);
 
     let bad = [(3, "ca.pem", "other.pem", "UnknownIssuer"), (4, "localhost", "127.0.0.1", "not valid for name")];

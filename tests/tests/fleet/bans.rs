@@ -148,12 +148,7 @@ fn an_ended_ban_leaves_redis() {
 #[test]
 fn clocks_need_not_agree() {
     let (sandbox, _redis) = (Sandbox::enter(), Redis::start());
-    let library = sh("faketime -m -f +0 printenv LD_PRELOAD");
-    let [ahead, behind] = [(1, "+400d"), (2, "-400d")].map(|(n, skew)| {
-        let mut command = Node::command(&sandbox, n, &xdp());
-        command.env("LD_PRELOAD", library.trim()).env("FAKETIME", skew).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
-        Node::spawn(n, &mut command)
-    });
+    let [ahead, behind] = [(1, "+400d"), (2, "-400d")].map(|(n, skew)| Node::with_clock(&sandbox, n, &xdp(), skew));
     for (from, to) in [(&ahead, &behind), (&behind, &ahead)] {
         from.run("ban 203.0.113.1 --for 1h").ok();
         to.await_bans(&["203.0.113.1"]);

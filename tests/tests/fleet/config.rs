@@ -8,7 +8,19 @@ fn a_wrong_table_is_refused_with_its_cause_and_without_its_password() {
     sandbox.write("empty", "\n");
     sandbox.write("word", "s3cr3t");
     let cases = [
-        ("", "missing field `redis`"),
+        ("", "needs `redis` or `memcached`"),
+        ("redis = 'localhost'\nmemcached = 'localhost'", "keep one"),
+        ("memcached = []", "1 to 64 servers"),
+        ("memcached = 'memcached://me:s3cr3t@localhost'", "HOST:PORT"),
+        ("memcached = 'a:11211, b:11211'", "HOST:PORT"),
+        ("memcached = ['[::1]:11211', '::1']", "[::1]:11211 twice"),
+        ("memcached = 'localhost'\npassword_file = 'word'", "are for `redis`"),
+        ("memcached = 'localhost'", "no [[gate.rule]]"),
+        ("memcached = 'localhost'\n[gate]\n[[rule]]\nname = 'r'\nrate = '9/s'\nshared = true", "remove its `shared`"),
+        ("redis = 'localhost'\nsentinel_master = ''", "sentinel monitor"),
+        ("redis = 'localhost'\nsentinel_password_file = 'word'", "needs sentinel_master"),
+        ("redis = 'localhost'\nsentinel_master = 'm'\nsentinel_username = 'me'", "needs sentinel_password_file"),
+        ("redis = 'localhost'\nsentinel_master = 'm'\nsentinel_password_file = 'absent'", "cannot read"),
         ("redis\u{a0}= 'localhost'", "no-break"),
         ("redis = []", "1 to 16 URLs"),
         ("redis = 'http://:s3cr3t@localhost'", "not a URL"),

@@ -2,9 +2,10 @@ use std::time::{Duration, Instant};
 
 use ratelimit_tests::{
     Sandbox, eventually,
-    fleet::{KEYS, Node, Redis},
+    fleet::{KEYS, Node, Redis, at_once},
     frames::udp,
 };
+use rustix::process::Signal;
 
 use crate::{CLUSTER, PATIENT, gate};
 
@@ -12,24 +13,24 @@ fn config(rule: &str) -> String {
     gate(rule, &format!("{CLUSTER}{PATIENT}"))
 }
 
-#[test]
-fn three_gates_and_a_hundred_clients_get_exactly_the_limit() {
-    let (sandbox, redis) = (Sandbox::enter(), Redis::start());
+/// `start` is given the keys of the rule `api`, and further rules.
+pub fn exactly_the_limit_of_each_algorithm(start: impl Fn(&str) -> [Node; 3]) {
     let algorithms = ["token-bucket", "leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
     let rules = algorithms.map(|algorithm| {
         let burst = if algorithm == "leaky-bucket" { "burst = 250" } else { "" };
         format!("[[gate.rule]]\nname = '{algorithm}'\nkey = 'header:K'\nrate = '250/31d'\nalgorithm = '{algorithm}'\n{burst}\n")
     });
-    let nodes = Node::fleet::<3>(&sandbox, &config(&format!("rate = '1/s'\n{}", rules.concat())));
-    let mut clients = Vec::from_iter((0..100).map(|n| nodes[n % 3].client()));
+    let nodes = start(&format!("rate = '1/s'\n{}", rules.concat()));
     for algorithm in algorithms {
-        let admitted: usize = std::thread::scope(|scope| {
-            let work = clients.iter_mut().map(|client| scope.spawn(|| client.admitted(algorithm, "sk-live-1", 6)));
-            Vec::from_iter(work).into_iter().map(|thread| thread.join().unwrap()).sum()
-        });
-        assert_eq!(admitted, 250, "{algorithm}");
+        let admitted = at_once(&nodes, 100, |_, client| client.admitted(algorithm, "sk-live-1", 6));
+        assert_eq!(admitted.iter().sum::<usize>(), 250, "{algorithm}");
     }
+}
 
+#[test]
+fn three_gates_and_a_hundred_clients_get_exactly_the_limit() {
+    let (sandbox, redis) = (Sandbox::enter(), Redis::start());
+    exactly_the_limit_of_each_algorithm(|rules| Node::fleet(&sandbox, &config(rules)));
     assert_eq!(redis.keys(&format!("{KEYS}gate:*")).len(), 5);
     for key in redis.keys("*") {
         assert!(redis.ask(&["PTTL", &key]).parse::<i64>().unwrap() > 0, "{key} does not expire");
@@ -72,10 +73,8 @@ fn delayed_requests_form_one_queue() {
     let (sandbox, _redis) = (Sandbox::enter(), Redis::start());
     let rule = "rate = '5/s'\nalgorithm = 'leaky-bucket'\nover = 'delay'\nmax_delay = '5s'";
     let nodes = Node::fleet::<3>(&sandbox, &config(rule));
-    let (clients, start) = (Vec::from_iter((0..6).map(|n| nodes[n % 3].client())), Instant::now());
-    std::thread::scope(|scope| {
-        clients.into_iter().for_each(|mut client| _ = scope.spawn(move || assert!(client.check("203.0.113.1", "k"))));
-    });
+    let start = Instant::now();
+    assert_eq!(at_once(&nodes, 6, |_, client| client.admitted("api", "k", 1)), [1; 6]);
     assert!(start.elapsed() >= Duration::from_secs(1));
 }
 
@@ -109,4 +108,25 @@ fn an_address_that_a_gate_bans_is_dropped_by_another_nodes_kernel() {
     edge.run("ban 203.0.113.2").ok();
     gate.await_bans(&["203.0.113.1", "203.0.113.2"]);
     assert!(!gate.client().check("203.0.113.2", "k"));
+}
+
+#[test]
+fn an_answer_that_comes_too_late_still_stops_the_keys_next_requests() {
+    let (sandbox, redis) = (Sandbox::enter(), Redis::start());
+    let (prompt, hasty) = (config("rate = '50/h'"), gate("rate = '50/h'", CLUSTER));
+    let [prompt, hasty] = [(1, prompt), (2, hasty)].map(|(n, config)| Node::start(&sandbox, n, &config));
+    let while_frozen = |key: &str, count| {
+        redis.process.signal(Signal::STOP);
+        let admitted = hasty.client().admitted("api", key, count);
+        redis.process.signal(Signal::CONT);
+        admitted
+    };
+    // A busy machine can turn a pause into an outage, which loses the answer.
+    eventually("a late answer is heeded", || {
+        [&prompt, &hasty].iter().for_each(|node| node.await_metric("cluster_connected", 1));
+        let key = format!("{:?}", Instant::now());
+        assert_eq!((prompt.client().admitted("api", &key, 50), while_frozen(&key, 1)), (50, 1));
+        std::thread::sleep(Duration::from_millis(100));
+        while_frozen(&key, 2) == 0
+    });
 }

@@ -1,4 +1,4 @@
-//! Daemons that share through a real Redis.
+//! Daemons that share through a real Redis or Memcached.
 
 mod access;
 mod bans;
@@ -6,8 +6,11 @@ mod budgets;
 mod config;
 mod faults;
 mod gate;
+mod memcached;
 mod metrics;
 mod scripts;
+mod sentinel;
+mod upgrade;
 
 use std::time::{Duration, Instant};
 

@@ -6,13 +6,15 @@ use proptest::{
     prelude::*,
     test_runner::{RngSeed, TestRunner},
 };
-use ratelimit_common::limit::{Limit, Request};
+use ratelimit_common::limit::{Limit, Mode, Request};
 use ratelimit_tests::{Sandbox, fleet::Redis, rng};
 use ratelimit_user::{
-    cluster::{CHARGE_SCRIPT, Keys, invocation},
+    cluster::{CHARGE_SCRIPT, Keys, answers, invocation},
     config::Algorithm,
-    gate::Account,
-    policy::requests::{Charge, Digest},
+    policy::{
+        Account,
+        requests::{Answer, Charge, Digest},
+    },
     units::{Rate, Unit},
 };
 use redis::{Commands, Connection, Script};
@@ -50,23 +52,28 @@ impl Server {
         self.connection.flushall::<()>().unwrap();
     }
 
-    /// The junk met, and each charge's wait, remainder and reset.
-    fn charge(&mut self, now: u64, charges: &[Charge]) -> (u64, Vec<(u64, u64, u64)>) {
+    fn charge(&mut self, now: u64, charges: &[Charge]) -> (u64, Vec<Answer>) {
+        self.batch(now, &[(charges, Mode::Spend)])
+    }
+
+    /// The junk met, and each charge's answer.
+    fn batch(&mut self, now: u64, queries: &[(&[Charge], Mode)]) -> (u64, Vec<Answer>) {
         let expired = Vec::from_iter(self.expiries.extract_if(.., |(_, end)| *end <= now).map(|(key, _)| key));
         redis::pipe().del((expired, "lives")).set("now", now).exec(&mut self.connection).unwrap();
-        let answer = invocation(&self.script, &Keys::new("t"), charges).invoke(&mut self.connection).unwrap();
+        let (junk, packed): (u64, Vec<u8>) =
+            invocation(&self.script, &Keys::new("t"), queries).invoke(&mut self.connection).unwrap();
         for (key, life_ms) in self.connection.hgetall::<_, Vec<(String, u64)>>("lives").unwrap() {
             self.expiries.retain(|(known, _)| *known != key);
             self.expiries.push((key, now + life_ms * 1000));
         }
-        answer
+        (junk, answers(&packed).collect())
     }
 }
 
 fn charge(algorithm: Algorithm, count: u64, period_ms: u64, capacity: u64) -> Charge {
     let rate = Rate { count, unit: Unit::Packets, period: Duration::from_millis(period_ms) };
     let (rule, key) = (algorithm.to_string().into(), Digest([7; 16]));
-    Charge { rule, key, algorithm, rate, capacity, cost: 1, max_delay_ns: 0, dry_run: false }
+    Charge { rule, key, algorithm, rate, capacity, cost: 1, max_delay_ns: 0, dry_run: false, known_remaining: None }
 }
 
 /// From the smallest rates to the largest, whose products no double holds.
@@ -119,20 +126,25 @@ fn agrees_with_common(algorithm: Algorithm) {
             now += pause * pace.period_ns / 1_000_000;
             let cost = (terms.capacity * share / 1000).max(1);
             let (junk, answers) = server.charge(now, &[Charge { cost, ..terms.clone() }]);
-            let ((wait, remaining, reset), request) = (answers[0], Request { limit: &limit, now: now * 1000, cost });
+            let (answer, request) = (answers[0], Request { limit: &limit, now: now * 1000, cost });
 
             let wait_ns = account.wait(&request);
-            prop_assert!(junk == 0 && wait_ns.abs_diff(wait * 1000) <= slack_ns, "waits {wait_ns} ns and {wait} us");
-            if wait * 1000 <= terms.max_delay_ns {
-                account.spend(&request, wait_ns.max(wait * 1000));
+            prop_assert!(
+                junk == 0 && wait_ns.abs_diff(answer.wait_ns) <= slack_ns,
+                "waits {wait_ns} ns, and {answer:?}"
+            );
+            if answer.wait_ns <= terms.max_delay_ns {
+                account.spend(&request, wait_ns.max(answer.wait_ns));
             }
-            let expected = account.answer(&limit, request.now, wait_ns);
-            prop_assert!(expected.reset_ns.abs_diff(reset * 1000) <= 2 * slack_ns, "{expected:?} and {reset} us");
+            let expected = account.answer(&request, wait_ns);
+            prop_assert!(expected.reset_ns.abs_diff(answer.reset_ns) <= 2 * slack_ns, "{expected:?} and {answer:?}");
+            let is_refill_alike = expected.refill_ns.abs_diff(answer.refill_ns) <= 2 * slack_ns;
+            prop_assert!(is_refill_alike || expected.remaining != answer.remaining, "{expected:?} and {answer:?}");
             let soon = account.remaining(&limit, request.now + 2 * (unit_ns + 1));
             let rounding = terms.capacity >> 30;
             let likely =
                 expected.remaining.min(soon).saturating_sub(rounding)..=expected.remaining.max(soon) + rounding;
-            prop_assert!(likely.contains(&remaining), "{expected:?} and {remaining} remaining");
+            prop_assert!(likely.contains(&answer.remaining), "{expected:?} and {answer:?}");
         }
         Ok(())
     });
@@ -170,12 +182,31 @@ fn a_charge_is_refused_until_its_wait_is_over_and_admitted_then() {
         for (pause, share) in steps.into_iter().take(12) {
             now += pause * terms.rate.pace().period_ns / 1_000_000;
             let charges = [Charge { cost: (terms.capacity * share / 1000).max(1), max_delay_ns: 0, ..terms.clone() }];
-            let wait = server.charge(now, &charges).1[0].0;
+            let wait = server.charge(now, &charges).1[0].wait_ns / 1000;
             if wait > 0 {
                 now += wait;
-                prop_assert_eq!([now - 1, now].map(|time| server.charge(time, &charges).1[0].0), [1, 0]);
+                prop_assert_eq!([now - 1, now].map(|time| server.charge(time, &charges).1[0].wait_ns), [1000, 0]);
             }
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_answers_as_its_requests_would_one_by_one() {
+    let charges = prop::collection::vec(prop::option::of((0..2_u8, 1..4_u64)), ALGORITHMS.len());
+    check(40, prop::collection::vec((charges, prop::bool::weighted(0.2)), 1..30), |server, requests| {
+        let own = |(algorithm, drawn): (Algorithm, &Option<(u8, u64)>)| {
+            drawn.map(|(key, cost)| Charge { key: Digest([key; 16]), cost, ..charge(algorithm, 9, 1000, 9) })
+        };
+        let requests = Vec::from_iter(requests.iter().map(|(drawn, peeks)| {
+            let mode = if *peeks { Mode::Peek } else { Mode::Spend };
+            (Vec::from_iter(ALGORITHMS.into_iter().zip(drawn).filter_map(own)), mode)
+        }));
+        let queries = Vec::from_iter(requests.iter().map(|(charges, mode)| (&charges[..], *mode)));
+        let one_by_one = Vec::from_iter(queries.iter().flat_map(|query| server.batch(START, &[*query]).1));
+        server.reset();
+        prop_assert_eq!(server.batch(START, &queries), (0, one_by_one));
         Ok(())
     });
 }
@@ -186,7 +217,7 @@ fn a_dry_run_refuses_nothing_and_a_refusal_spends_nothing() {
     let mut server = Server::connect();
     let mut charges = ALGORITHMS.map(|algorithm| charge(algorithm, 9, 1000, 9));
     (charges[0].cost, charges[0].dry_run, charges[4].cost) = (9, true, 4);
-    let mut remaining = || Vec::from_iter(server.charge(START, &charges).1.into_iter().map(|answer| answer.1));
+    let mut remaining = || Vec::from_iter(server.charge(START, &charges).1.into_iter().map(|answer| answer.remaining));
     assert_eq!([remaining(), remaining(), remaining()], [[0, 8, 8, 8, 5], [0, 7, 7, 7, 1], [0, 7, 7, 7, 1]]);
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ratelimit_tests::{Daemon, PATIENCE, Sandbox};
+use ratelimit_tests::{PATIENCE, Sandbox};
 
 use crate::{
     GATE,
@@ -136,11 +136,6 @@ fn requests_are_told_apart_however_they_are_framed_and_split() {
     }
 }
 
-fn peak_kibibytes(daemon: &Daemon) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.process.child.id())).unwrap();
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-}
-
 #[test]
 fn large_heads_cost_a_connection_no_memory_once_answered_and_little_while_they_arrive() {
     const CONNECTIONS: usize = 800;
@@ -153,15 +148,15 @@ fn large_heads_cost_a_connection_no_memory_once_answered_and_little_while_they_a
         stream
     };
     drop(answered(0));
-    let before = peak_kibibytes(&daemon);
+    let before = daemon.process.peak_memory();
     let mut idle = Vec::from_iter((0..CONNECTIONS).map(answered));
-    let grown = peak_kibibytes(&daemon) - before;
+    let grown = daemon.process.peak_memory() - before;
     assert!(grown < 4 * CONNECTIONS, "{grown} KiB");
 
     idle.iter_mut().for_each(|stream| stream.write_all(unfinished.as_bytes()).unwrap());
     assert_eq!(check("192.0.2.1", "GET /", &[]).status, 200);
     idle.into_iter().for_each(|stream| assert_eq!(Answer::read(stream).status, 408));
-    let grown = peak_kibibytes(&daemon) - before;
+    let grown = daemon.process.peak_memory() - before;
     assert!(grown < 30 * CONNECTIONS, "{grown} KiB");
 }
 

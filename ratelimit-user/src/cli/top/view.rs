@@ -142,7 +142,7 @@ fn title_line(status: &Snapshot) -> Line<'static> {
         (status.dry_run, " DRY RUN ".black().on_yellow()),
         (status.defence.active, " FLOOD DEFENCE ".white().on_red()),
         (detached, " DETACHED ".white().on_red()),
-        (status.parts.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " NO REDIS ".black().on_yellow()),
+        (status.parts.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " ALONE ".black().on_yellow()),
         (status.reloads.last_error.is_some(), " RELOAD FAILED ".black().on_yellow()),
     ];
     let gate = status.parts.gate.as_ref().map(|gate| format!("gate {}", gate.listen));

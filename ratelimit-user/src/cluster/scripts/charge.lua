@@ -1,8 +1,12 @@
--- Decides one request of the gate, as `policy::Account` does: all of its charges are spent, or none. Times are in
--- microseconds.
--- KEYS: accounts. ARGV: for each, the kind of meter, count, period, capacity, cost, longest delay, and 1 for a dry run.
--- Returns for each the wait, what remains, and the time until it is whole.
+-- Decides requests of the gate in order, as `policy::Account` does: all of a request's charges are spent, or none. Times
+-- are in microseconds.
+-- KEYS: each charge's account.
+-- ARGV: for each request, how many charges it has, negated if nothing is to be spent. Then for each charge the number
+-- of its terms, and after a new number the terms: the kind of meter, count, period, capacity, cost, longest delay, and 1
+-- for a dry run.
+-- Returns four doubles for each charge: the wait, what remains, the time until there is more, and until it is whole.
 
+---One table serves all charges that have its terms, one after the other. No request has two of them.
 ---@class Account
 ---@field key string
 ---@field meter Meter
@@ -10,9 +14,16 @@
 ---@field period integer
 ---@field capacity integer
 ---@field cost integer
+---@field max_delay integer
+---@field dry_run boolean
+---@field wait integer
+---@field remaining integer
 ---@field turn integer When the last charge had its turn, which is ahead while requests queue. 0 if there was none.
 ---@field a integer The meter's state as of `turn`.
 ---@field b integer
+---@field oldest_total integer Of a log's oldest charge that still counts. 0 if there is none.
+---@field oldest_cost integer
+---@field oldest_turn integer
 
 ---@class Meter
 ---@field load fun(account: Account) Raises an error on junk.
@@ -22,6 +33,7 @@
 ---@field save fun(account: Account, life_ms: integer)
 
 local floor, ceil, fmod, min, max = math.floor, math.ceil, math.fmod, math.min, math.max
+local pack = struct.pack
 -- Ten years, and twice the longest delay.
 local MAX_WAIT, MAX_LEAD = 3.2e14, 120e6
 
@@ -60,7 +72,7 @@ local function save_text(account, life_ms)
   redis.call('SET', account.key, string.format('%d %d %d', account.turn, account.a, account.b), 'PX', digits(life_ms))
 end
 
----@type table<string, fun(): Meter> Only the meters that a request needs are built.
+---@type table<string, fun(): Meter> Only the meters that a batch needs are built.
 local meters = {}
 
 -- `a` is whole tokens, and `b` the part of the next, in `period`ths.
@@ -69,6 +81,9 @@ function meters.bucket()
   local function level(account, at)
     if account.turn == 0 then
       return account.capacity, 0
+    end
+    if at == account.turn and account.a < account.capacity and account.b < account.period then
+      return account.a, account.b
     end
     local tokens, part = scale(at - account.turn, account.count, account.period)
     tokens, part = tokens + account.a, part + min(account.b, account.period - 1)
@@ -158,7 +173,7 @@ function meters.log()
     return tonumber(total), tonumber(cost), tonumber(found[2])
   end
 
-  ---@type fun(account: Account, rank: integer): string[]
+  ---@type fun(account: Account, rank: integer|string): string[]
   local function ranked(account, rank)
     return redis.call('ZRANGE', account.key, rank, rank, 'WITHSCORES')
   end
@@ -166,6 +181,9 @@ function meters.log()
   ---The turn of the charge that spent the unit with this number, or 0 if it is no longer in the log.
   ---@type fun(account: Account, unit: integer): integer
   local function turn_of(account, unit)
+    if unit <= account.oldest_total and unit > account.oldest_total - account.oldest_cost then
+      return account.oldest_turn
+    end
     local total, cost, turn = parse(ranked(account, 0))
     if total >= unit then
       return total - cost < unit and turn or 0
@@ -184,19 +202,21 @@ function meters.log()
 
   return {
     load = function(account)
-      local newest = ranked(account, -1)
+      account.oldest_total = 0
+      local newest = ranked(account, '-1')
       if #newest > 0 then
         account.a, account.b, account.turn = parse(newest)
         assert(account.a < 2 ^ 52)
       end
     end,
     remaining = function(account, at)
-      local since = '(' .. digits(at - account.period)
-      local oldest = redis.call('ZRANGEBYSCORE', account.key, since, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-      if #oldest == 0 then
+      if account.turn <= at - account.period then
         return account.capacity
       end
-      local total, cost = parse(oldest)
+      local since = '(' .. digits(at - account.period)
+      local oldest = redis.call('ZRANGEBYSCORE', account.key, since, '+inf', 'WITHSCORES', 'LIMIT', '0', '1')
+      local total, cost, turn = parse(oldest)
+      account.oldest_total, account.oldest_cost, account.oldest_turn = total, cost, turn
       return max(account.capacity - max(account.a - total + cost, 0), 0)
     end,
     wait = function(account, at, cost)
@@ -210,8 +230,8 @@ function meters.log()
       account.a = account.a + account.cost
     end,
     save = function(account, life_ms)
-      redis.call('ZADD', account.key, account.turn, string.format('%016d %d', account.a, account.cost))
-      redis.call('ZREMRANGEBYSCORE', account.key, '-inf', account.turn - account.period)
+      redis.call('ZADD', account.key, digits(account.turn), string.format('%016d %d', account.a, account.cost))
+      redis.call('ZREMRANGEBYSCORE', account.key, '-inf', digits(account.turn - account.period))
       redis.call('PEXPIRE', account.key, digits(life_ms))
     end,
   }
@@ -226,51 +246,66 @@ local function wait_for(account, cost)
 end
 
 ---@param account Account
----@return integer wait
----@return integer remaining
 local function read(account)
+  account.turn, account.a, account.b = 0, 0, 0
   account.meter.load(account)
   assert(account.turn <= now + MAX_LEAD)
-  return wait_for(account, account.cost), account.turn > now and 0 or (account.meter.remaining(account, now))
+  account.remaining = account.turn > now and 0 or (account.meter.remaining(account, now))
+  account.wait = account.remaining >= account.cost and 0 or wait_for(account, account.cost)
 end
 
--- One more argument than the charges take means that nothing is to be spent.
-local accounts, admitted = {}, #ARGV == 7 * #KEYS
-for index, key in ipairs(KEYS) do
-  local kind, count, period, capacity, cost, max_delay, dry_run = unpack(ARGV, 7 * index - 6, 7 * index)
-  local account = {
-    key = key,
-    meter = meters[kind](),
-    count = tonumber(count),
-    period = tonumber(period),
-    capacity = tonumber(capacity),
-    cost = tonumber(cost),
-    turn = 0,
-    a = 0,
-    b = 0,
-  }
-  local sound, wait, remaining = pcall(read, account)
-  if not sound then
-    junk = junk + redis.call('UNLINK', key)
-    account.turn, account.a, account.b = 0, 0, 0
-    wait, remaining = read(account)
-  end
-  local fits = wait <= tonumber(max_delay)
-  accounts[index] = { account, wait, remaining, fits }
-  admitted = admitted and (fits or dry_run == '1')
-end
-
-local answers = {}
-for index, found in ipairs(accounts) do
-  local account, wait, remaining, fits = unpack(found)
-  if admitted and fits then
+---@param account Account
+---@param spends boolean
+---@return string
+local function settle(account, spends)
+  local wait, remaining, cost = account.wait, account.remaining, account.cost
+  if spends then
     account.meter.spend(account, now + wait)
-    account.turn, remaining = now + wait, wait > 0 and 0 or remaining - account.cost
+    account.turn, remaining = now + wait, wait > 0 and 0 or remaining - cost
   end
   local reset = wait_for(account, account.capacity)
-  if admitted and fits then
+  if spends then
     account.meter.save(account, floor(reset / 1000) + 1000)
   end
-  answers[index] = { wait, remaining, reset }
+  local more = remaining - remaining % cost + cost
+  return pack('<dddd', wait, remaining, more < account.capacity and wait_for(account, more) or reset, reset)
 end
-return { junk, answers }
+
+---@type table<string, Account> By the number of their terms.
+local accounts = {}
+---@type Account[] Those of the request at hand.
+local charged = {}
+local answers, answered, at = {}, 0, 1
+while ARGV[at] do
+  local charges = tonumber(ARGV[at])
+  local admitted = charges > 0
+  charges, at = math.abs(charges), at + 1
+  for index = 1, charges do
+    local account = accounts[ARGV[at]]
+    if not account then
+      local kind, count, period, capacity, cost, max_delay, dry_run = unpack(ARGV, at + 1, at + 7)
+      account = {
+        meter = meters[kind](),
+        count = tonumber(count),
+        period = tonumber(period),
+        capacity = tonumber(capacity),
+        cost = tonumber(cost),
+        max_delay = tonumber(max_delay),
+        dry_run = dry_run == '1',
+      }
+      accounts[ARGV[at]], at = account, at + 7
+    end
+    charged[index], account.key, at = account, KEYS[answered + index], at + 1
+    if not pcall(read, account) then
+      junk = junk + redis.call('UNLINK', account.key)
+      read(account)
+    end
+    admitted = admitted and (account.wait <= account.max_delay or account.dry_run)
+  end
+  for index = 1, charges do
+    local account = charged[index]
+    answers[answered + index] = settle(account, admitted and account.wait <= account.max_delay)
+  end
+  answered = answered + charges
+end
+return { junk, table.concat(answers) }

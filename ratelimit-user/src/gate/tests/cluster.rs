@@ -3,21 +3,21 @@
 use std::{collections::VecDeque, future::poll_fn, sync::Mutex};
 
 use super::*;
-use crate::policy::requests::{Answer, Answers, Charge, Cluster, Digest, KeyNews, Mode};
+use crate::policy::requests::{Answer, Charge, Cluster, Digest, KeyNews, Mode, PendingReply, Reply};
 
 /// A call waits until there is an answer in the queue.
 #[derive(Default)]
 struct Scripted {
-    answers: Mutex<VecDeque<Option<Vec<Answer>>>>,
+    answers: Mutex<VecDeque<Reply>>,
     calls: Mutex<Vec<Vec<Charge>>>,
     modes: Mutex<Vec<Mode>>,
     news: Mutex<Vec<KeyNews>>,
 }
 
 impl Cluster for Scripted {
-    fn charge<'a>(&'a self, charges: &'a [Charge], mode: Mode) -> Answers<'a> {
+    fn charge(&self, charges: Vec<Charge>, mode: Mode) -> PendingReply<'_> {
         self.modes.lock().unwrap().push(mode);
-        self.calls.lock().unwrap().push(charges.to_vec());
+        self.calls.lock().unwrap().push(charges);
         Box::pin(poll_fn(|_| self.answers.lock().unwrap().pop_front().map_or(Poll::Pending, Poll::Ready)))
     }
 
@@ -28,12 +28,13 @@ impl Cluster for Scripted {
 
 impl Scripted {
     fn will_say(&self, wait_seconds: u64, remaining: u64) {
-        let answer = Answer { wait_ns: wait_seconds * SECOND, remaining, reset_ns: 100 * SECOND };
-        self.answers.lock().unwrap().push_back(Some(vec![answer]));
+        let answer =
+            Answer { wait_ns: wait_seconds * SECOND, remaining, refill_ns: 7 * SECOND, reset_ns: 100 * SECOND };
+        self.answers.lock().unwrap().push_back(Reply::Answered(vec![answer]));
     }
 
     fn will_be_down(&self, calls: usize) {
-        self.answers.lock().unwrap().extend(vec![None; calls]);
+        self.answers.lock().unwrap().extend((0..calls).map(|_| Reply::Unavailable));
     }
 
     fn calls(&self) -> usize {
@@ -54,7 +55,7 @@ const LOCAL: &str = "name = 'local', rate = '2/h', shared = false";
 fn the_cluster_decides_and_an_outage_hands_out_no_second_budget() {
     let (rig, cluster) = joined(&[SHARED]);
     cluster.will_say(0, 3);
-    assert_eq!(header(&rig.check(&[CLIENT]), "ratelimit"), r#""shared";r=3;t=100"#);
+    assert_eq!(header(&rig.check(&[CLIENT]), "ratelimit"), r#""shared";r=3;t=7"#);
     let charge = cluster.calls.lock().unwrap()[0][0].clone();
     assert_eq!((charge.key, charge.capacity, charge.cost), (Digest::of(CLIENT.1.as_bytes()), 10, 1));
     cluster.will_be_down(10);

@@ -56,7 +56,7 @@ fn rules(rules: &[&str]) -> String {
 }
 
 struct Rig {
-    gate: Gate,
+    gate: Arc<Gate>,
     time: Arc<AtomicU64>,
 }
 
@@ -66,7 +66,7 @@ impl Rig {
         let clock = time.clone();
         let gate = Gate::new(([127, 0, 0, 1], 0).into(), move || clock.load(Relaxed));
         configure(&gate, config);
-        Self { gate, time }
+        Self { gate: gate.into(), time }
     }
 
     fn with(list: &[&str]) -> Self {

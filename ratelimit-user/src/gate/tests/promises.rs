@@ -24,6 +24,10 @@ fn any_gaps() -> impl Strategy<Value = Vec<u64>> {
     prop::collection::vec(prop_oneof![4 => Just(0), 3 => 0..SECOND / 2, 1 => 0..40 * SECOND], 0..30)
 }
 
+fn unix_now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
+}
+
 /// None for a request that is accepted with a delay.
 fn ask(rig: &Rig) -> Option<Response> {
     poll(&mut rig.start(&[CLIENT]))
@@ -73,7 +77,7 @@ proptest! {
     }
 
     #[test]
-    fn remaining_is_what_passes_at_once_and_reset_is_when_all_of_it_does(rule in any_rule("a", false), gaps in any_gaps()) {
+    fn r_passes_at_once_more_does_after_t_and_all_of_it_at_the_reset(rule in any_rule("a", false), gaps in any_gaps()) {
         let config = rules(&[&rule]);
         let cost = u64::from(Rig::new(&config).gate.settings().rules[0].quota.cost);
         let answered = || {
@@ -86,24 +90,36 @@ proptest! {
         prop_assume!(reply.status == 200);
         prop_assert_eq!(rig.passed(&[CLIENT], 15) as u64, number(&reply, "x-ratelimit-remaining") / cost);
 
-        let reset: u64 = header(&reply, "ratelimit").rsplit_once("t=").unwrap().1.parse().unwrap();
-        let all = format!(r#"{{"rule":"a","key":"{}","cost":{}}}"#, CLIENT.1, number(&reply, "x-ratelimit-limit"));
-        for (seconds, status) in [(reset - 1, 429), (reset, 200)] {
+        let [remaining, limit] = ["x-ratelimit-remaining", "x-ratelimit-limit"].map(|name| number(&reply, name));
+        let window: u64 = header(&reply, "ratelimit").rsplit_once("t=").unwrap().1.parse().unwrap();
+        let status_after = |seconds, cost: u64| {
             let (rig, _) = answered();
             rig.advance(seconds * SECOND);
-            prop_assert_eq!(rig.post("/v1/take", &all).status, status);
-        }
+            rig.post("/v1/take", &format!(r#"{{"rule":"a","key":"{}","cost":{cost}}}"#, CLIENT.1)).status.as_u16()
+        };
+        let one_more = (remaining - remaining % cost + cost).min(limit);
+        prop_assert_eq!([window - 1, window].map(|seconds| status_after(seconds, one_more)), [429, 200]);
+
+        // A Unix time, rounded up, on a clock that runs while the test does.
+        let [before, reset, after] = [unix_now(), number(&answered().1, "x-ratelimit-reset"), unix_now()];
+        prop_assert_eq!([status_after(reset.saturating_sub(after + 2), limit), status_after(reset - before, limit)], [429, 200]);
     }
 }
 
 #[test]
 fn the_ietf_fields_list_every_rule_and_the_others_show_the_tightest() {
     let rig = Rig::with(&["name = 'wide', rate = '100/m'", r#"name = 'é "x"', rate = '3/1500ms'"#]);
-    let unix_now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let (before, reply) = (unix_now(), rig.check(&[CLIENT]));
     assert_eq!(header(&reply, "ratelimit-policy"), r#""wide";q=100;w=60, "%C3%A9 %22x%22";q=6;w=3"#);
     assert_eq!(header(&reply, "ratelimit"), r#""wide";r=99;t=1, "%C3%A9 %22x%22";r=2;t=1"#);
     assert_eq!([number(&reply, "x-ratelimit-limit"), number(&reply, "x-ratelimit-remaining")], [3, 2]);
     assert!((before + 1..=unix_now() + 2).contains(&number(&reply, "x-ratelimit-reset")));
     assert!(!reply.headers.contains("retry-after"));
+}
+
+#[test]
+fn an_empty_bucket_tells_a_client_to_wait_for_one_token_and_not_for_all() {
+    let rig = Rig::with(&["name = 'a', rate = '10/h'"]);
+    assert_eq!(rig.passed(&[CLIENT], 9), 9);
+    assert_eq!(header(&rig.check(&[CLIENT]), "ratelimit"), r#""a";r=0;t=360"#);
 }

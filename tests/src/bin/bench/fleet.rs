@@ -1,4 +1,4 @@
-//! What a fleet asks of Redis, how well it keeps to one budget, and how fast shared gate rules decide.
+//! What a fleet asks of Redis, and how well it keeps to one budget of packets.
 
 use std::{
     net::Ipv4Addr,
@@ -12,18 +12,11 @@ use ratelimit_tests::{
     frames::udp,
 };
 
-use crate::{
-    gate::{Contender, get},
-    median,
-};
-
 const CLUSTER: &str = "[cluster]\nredis = '127.0.0.1'\n";
 const PACKETS: &str =
     "interfaces = 'IFACE'\nmax_sources = 16384\n[[rule]]\nname = 'r'\nrate = '100/s'\nshared = true\n";
 const PHASE: Duration = Duration::from_secs(2);
 const FLOOD: Duration = Duration::from_secs(10);
-const ROUNDS: usize = 3;
-const ROUND: Duration = Duration::from_millis(600);
 
 /// Scripts, commands with those inside scripts, and seconds of CPU that Redis spends each second while `work` repeats.
 fn load(redis: &Redis, length: Duration, mut work: impl FnMut()) -> [f64; 3] {
@@ -90,40 +83,6 @@ fn packets<const COUNT: usize>() -> String {
     format!("| {COUNT} | {admitted} | {:.2} | {} |", admitted as f64 / budget, latency.as_millis())
 }
 
-fn requests() {
-    let (sandbox, redis) = (Sandbox::enter(), Redis::start());
-    let rules = [
-        ("not shared", "shared = false"),
-        ("token bucket", ""),
-        ("sliding window", "algorithm = 'sliding-window'"),
-        ("sliding log", "algorithm = 'sliding-log'"),
-    ];
-    let gates = [(1, "127.0.0.1:9701"), (2, "127.0.0.1:9702"), (3, "127.0.0.1:9703"), (4, "127.0.0.1:9704")];
-    let contenders = Vec::from_iter(rules.into_iter().zip(gates).map(|((name, keys), (n, address))| {
-        let rule = format!("[[gate.rule]]\nname = 'api'\nkey = 'header:X-API-Key'\nrate = '1000/s'\n{keys}");
-        let node = Node::start(&sandbox, n, &format!("[gate]\nlisten = 'GATE'\n{rule}\n{CLUSTER}timeout = '10s'"));
-        (node, Contender::new(name, address, [b"HTTP/1.1 200", b"\r\n\r\n"], |key| get("/check", key)))
-    }));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let measure = |(_, contender): &(Node, Contender)| {
-        let cpu = || redis.statistics(["used_cpu_user:", "used_cpu_sys:"]).iter().sum::<f64>();
-        let (before, [speed, _, p99]) = (cpu(), runtime.block_on(contender.measure(ROUND)));
-        [speed, p99, 1e6 * (cpu() - before) / (speed * ROUND.as_secs_f64())]
-    };
-    let rounds = Vec::from_iter((0..ROUNDS).map(|_| Vec::from_iter(contenders.iter().map(measure))));
-
-    println!("\nOne gate and Redis, as medians of {ROUNDS} interleaved rounds:\n");
-    println!(
-        "| Gate rule | Decisions/s | Times unshared | p99, ms | Redis's CPU a decision, µs |\n|---|--:|--:|--:|--:|"
-    );
-    for (index, ((name, _), (node, _))) in rules.iter().zip(&contenders).enumerate() {
-        assert_eq!(node.metric("cluster_gate_decisions_total{by=\"node\"}"), 0, "Redis did not decide them all");
-        let [speed, p99, cpu] = [0, 1, 2].map(|figure| median(rounds.iter().map(|round| round[index][figure])));
-        let ratio = median(rounds.iter().map(|round| round[index][0] / round[0][0]));
-        println!("| {name} | {speed:.0} | {ratio:.2} | {p99:.2} | {cpu:.0} |");
-    }
-}
-
 /// On a thread of its own, as a sandbox is never left.
 fn apart<T: Send + 'static>(work: fn() -> T) -> T {
     std::thread::spawn(work).join().unwrap()
@@ -136,5 +95,4 @@ pub fn run() {
     let rows = [apart(packets::<3>), apart(packets::<30>)];
     println!("\n| Nodes | Admitted of a {FLOOD:?} flood on all | Budgets | Slowest ban to reach all, ms |");
     println!("|--:|--:|--:|--:|\n{}", rows.join("\n"));
-    apart(requests);
 }

@@ -3,7 +3,7 @@
 //! One client drives all three over loopback, with one request in flight on each connection.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     process::Command,
     sync::Arc,
@@ -11,6 +11,7 @@ use std::{
 };
 
 use ratelimit_tests::{Daemon, Process, Sandbox, eventually};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::median;
@@ -23,6 +24,8 @@ const ROUND: Duration = Duration::from_secs(1);
 const RATE: u32 = 1000;
 /// Many times what the table holds. `RATELIMIT_BENCH_KEYS` asks for another number.
 const FLOOD_KEYS: usize = 1_000_000;
+
+const IDLE_CONNECTIONS: usize = 8000;
 
 const GATE: &str = "127.0.0.1:9716";
 const REDIS: &str = "127.0.0.1:6379";
@@ -39,9 +42,17 @@ const TOKEN_BUCKET: &str = "
     redis.call('EXPIRE', KEYS[1], 60)
     return 1";
 
+pub struct Round<const COUNT: usize> {
+    pub each_second: f64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+    /// For each decision.
+    pub cpu_us: [f64; COUNT],
+}
+
 pub struct Contender {
     name: &'static str,
-    address: &'static str,
+    address: String,
     /// One for each key.
     requests: Arc<[String]>,
     /// How an answer that admits starts and ends.
@@ -49,23 +60,23 @@ pub struct Contender {
 }
 
 impl Contender {
-    pub fn new(
-        name: &'static str,
-        address: &'static str,
-        pass: [&'static [u8]; 2],
-        request: impl Fn(&str) -> String,
-    ) -> Self {
+    pub fn new(name: &'static str, address: &str, pass: [&'static [u8]; 2], request: impl Fn(&str) -> String) -> Self {
         eventually(&format!("{name} listens"), || TcpStream::connect(address).is_ok());
-        Self { name, address, pass, requests: (0..KEYS).map(|n| request(&format!("key-{n:08}"))).collect() }
+        Self {
+            name,
+            address: address.into(),
+            pass,
+            requests: (0..KEYS).map(|n| request(&format!("key-{n:08}"))).collect(),
+        }
     }
 
-    /// Decisions a second, then the median and the 99th percentile of their times in milliseconds.
-    pub async fn measure(&self, length: Duration) -> [f64; 3] {
+    /// With the CPU time of each of `servers`.
+    pub async fn measure<const COUNT: usize>(&self, length: Duration, servers: [&Process; COUNT]) -> Round<COUNT> {
         let mut streams = Vec::new();
         for _ in 0..CONNECTIONS {
-            streams.push(tokio::net::TcpStream::connect(self.address).await.unwrap());
+            streams.push(tokio::net::TcpStream::connect(&self.address).await.unwrap());
         }
-        let begun = Instant::now();
+        let (before, begun) = (servers.map(Process::cpu_seconds), Instant::now());
         let mut clients = tokio::task::JoinSet::new();
         for (seed, mut stream) in (0..).zip(streams) {
             let (requests, [start, end]) = (self.requests.clone(), self.pass);
@@ -88,8 +99,9 @@ impl Contender {
         let mut times = clients.join_all().await.concat();
         let each_second = times.len() as f64 / begun.elapsed().as_secs_f64();
         times.sort_unstable();
-        let [median, tail] = [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3);
-        [each_second, median, tail]
+        let [p50_ms, p99_ms] = [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3);
+        let cpu_us = std::array::from_fn(|n| 1e6 * (servers[n].cpu_seconds() - before[n]) / times.len() as f64);
+        Round { each_second, p50_ms, p99_ms, cpu_us }
     }
 }
 
@@ -141,20 +153,23 @@ fn contenders() -> [Contender; 4] {
 }
 
 fn compare(sandbox: &Sandbox) {
-    let _redis = Process::spawn(Command::new("redis-server").args(["--save", ""]).current_dir(sandbox.path("")));
-    let _others = (start_gate(sandbox), start_nginx(sandbox));
+    let redis = Process::spawn(Command::new("redis-server").args(["--save", ""]).current_dir(sandbox.path("")));
+    let (gate, nginx) = (start_gate(sandbox), start_nginx(sandbox));
+    let servers = [&redis, &gate.process, &gate.process, &nginx];
     let contenders = contenders();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let round = |length| contenders.each_ref().map(|contender| runtime.block_on(contender.measure(length)));
+    let round = |length| [0, 1, 2, 3].map(|n| runtime.block_on(contenders[n].measure(length, [servers[n]])));
     round(ROUND / 2);
     let rounds: Vec<_> = (0..ROUNDS).map(|_| round(ROUND)).collect();
 
     println!("Decisions over {CONNECTIONS} connections and {KEYS} keys, as medians of {ROUNDS} interleaved rounds:\n");
-    println!("| Limiter | Decisions/s | Times Redis's | p50, ms | p99, ms |\n|---|--:|--:|--:|--:|");
+    println!("| Limiter | Decisions/s | Times nginx's | p50, ms | p99, ms | Its CPU a decision, µs |");
+    println!("|---|--:|--:|--:|--:|--:|");
     for (index, Contender { name, .. }) in contenders.iter().enumerate() {
-        let [speed, p50, p99] = [0, 1, 2].map(|figure| median(rounds.iter().map(|round| round[index][figure])));
-        let ratio = median(rounds.iter().map(|round| round[index][0] / round[0][0]));
-        println!("| {name} | {speed:.0} | {ratio:.2} | {p50:.2} | {p99:.2} |");
+        let of = |figure: fn(&Round<1>) -> f64| median(rounds.iter().map(|round| figure(&round[index])));
+        let (speed, p50, p99) = (of(|round| round.each_second), of(|round| round.p50_ms), of(|round| round.p99_ms));
+        let ratio = median(rounds.iter().map(|round| round[index].each_second / round[3].each_second));
+        println!("| {name} | {speed:.0} | {ratio:.2} | {p50:.2} | {p99:.2} | {:.1} |", of(|round| round.cpu_us[0]));
     }
 }
 
@@ -179,14 +194,29 @@ fn memory(sandbox: &Sandbox) {
     for total in [0, keys / 4, keys / 2, keys] {
         flood(sent..total);
         sent = total;
-        let process = std::fs::read_to_string(format!("/proc/{}/status", gate.process.child.id())).unwrap();
-        let peak: u64 = process.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-        println!("| {total} | {} | {} |", gate.status()["rules"][0]["gate"]["tracked_keys"], peak / 1024);
+        let (held, peak) = (&gate.status()["rules"][0]["gate"]["tracked_keys"], gate.process.peak_memory());
+        println!("| {total} | {held} | {} |", peak / 1024);
     }
+}
+
+fn idle_connections(sandbox: &Sandbox) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let (gate, request) = (start_gate(sandbox), get("/check", &"k".repeat(60_000)));
+    let answered = |_| {
+        let mut stream = TcpStream::connect(GATE).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        assert_ne!(stream.read(&mut [0; 1024]).unwrap(), 0);
+        stream
+    };
+    let _idle = Vec::from_iter((0..IDLE_CONNECTIONS).map(answered));
+    let peak = gate.process.peak_memory() / 1024;
+    println!("\nWith {IDLE_CONNECTIONS} idle connections, each after one 60 KB header, the peak is {peak} MiB.");
 }
 
 pub fn run() {
     let sandbox = Sandbox::enter();
     compare(&sandbox);
     memory(&sandbox);
+    idle_connections(&sandbox);
 }

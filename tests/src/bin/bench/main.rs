@@ -7,16 +7,18 @@ mod instructions;
 mod netfilter;
 mod packets;
 mod replay;
+mod stores;
 
 use std::process::ExitCode;
 
-const SECTIONS: [(&str, fn()); 6] = [
+const SECTIONS: [(&str, fn()); 7] = [
     ("packets", packets::run),
     ("netfilter", netfilter::run),
     ("footprint", footprint::run),
     ("replay", replay::run),
     ("gate", gate::run),
     ("fleet", fleet::run),
+    ("stores", stores::run),
 ];
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

@@ -1,15 +1,15 @@
-//! One key's budget in the gate: a meter, and the queue of requests that wait for it.
+//! One key's budget for requests: a meter, and the queue of requests that wait for it.
 
 use ratelimit_common::limit::{Limit, Request};
 
-use crate::policy::{Meter, requests::Answer};
+use super::{meter::Meter, requests::Answer};
 
 /// A delayed request is spent at once, as of the time of its turn, and no later request goes before it. So the meter's
 /// time never runs backwards, and every algorithm can queue.
 #[derive(Clone, Debug)]
 pub struct Account {
-    meter: Meter,
-    last_turn: u64,
+    pub meter: Meter,
+    pub last_turn: u64,
 }
 
 impl Account {
@@ -33,9 +33,21 @@ impl Account {
         if now < self.last_turn { 0 } else { self.meter.remaining(limit, now) }
     }
 
-    pub fn answer(&self, limit: &Limit, now: u64, wait_ns: u64) -> Answer {
-        let reset_ns = self.wait(&Request { limit, now, cost: limit.capacity });
-        Answer { wait_ns, remaining: self.remaining(limit, now), reset_ns }
+    /// Spends whatever it has beyond `remaining`.
+    pub fn lower_to(&mut self, limit: &Limit, now: u64, remaining: u64) {
+        let cost = self.remaining(limit, now).saturating_sub(remaining);
+        if cost > 0 {
+            self.spend(&Request { limit, now, cost }, 0);
+        }
+    }
+
+    /// The budget as it stands, for a request that has been given this wait.
+    pub fn answer(&self, request: &Request, wait_ns: u64) -> Answer {
+        let (remaining, capacity) = (self.remaining(request.limit, request.now), request.limit.capacity);
+        let one_more = (remaining / request.cost + 1) * request.cost;
+        let reset_ns = self.wait(&Request { cost: capacity, ..*request });
+        let refill_ns = if one_more < capacity { self.wait(&Request { cost: one_more, ..*request }) } else { reset_ns };
+        Answer { wait_ns, remaining, refill_ns, reset_ns }
     }
 
     /// What it holds beyond its own size.

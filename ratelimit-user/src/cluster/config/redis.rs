@@ -1,44 +1,40 @@
-//! The `[cluster]` table: where a fleet's Redis is, and how to be let in.
+//! Where a fleet's Redis is, and how to be let in.
 
 use std::{
     fmt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
-use serde::Deserialize;
 
-use crate::{
-    config::{
-        Document, Sections,
-        values::{Many, Parsed, read_text, value},
-    },
-    units::Period,
-};
+use crate::config::values::read_text;
 
-pub const PASSWORD_VARIABLE: &str = "RATELIMIT_REDIS_PASSWORD";
+const PASSWORD_VARIABLE: &str = "RATELIMIT_REDIS_PASSWORD";
 const MAX_URLS: usize = 16;
-const MAX_NAME: usize = 64;
-/// Leaves room for the gate to decide by itself within 100 ms.
-const DEFAULT_TIMEOUT: Duration = Duration::from_millis(70);
-const MAX_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_MASTER_NAME: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Section {
-    /// Ways in to one data set. Any of them may be down.
+pub struct Redis {
+    /// Ways in to one data set, or its Sentinels. Any of them may be down.
     pub servers: Vec<ConnectionAddr>,
+    pub sentinel: Option<Sentinel>,
+    pub login: Login,
+    tls_ca_file: Option<PathBuf>,
+    /// The certificate, then its key.
+    tls_identity: Option<[PathBuf; 2]>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sentinel {
+    pub master: String,
+    pub login: Login,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Login {
     pub database: i64,
     pub username: Option<String>,
     pub password: Option<Password>,
-    pub tls_ca_file: Option<PathBuf>,
-    /// The certificate, then its key.
-    pub tls_identity: Option<[PathBuf; 2]>,
-    pub prefix: String,
-    /// None means the host's name.
-    pub node: Option<String>,
-    /// How long a request waits for Redis.
-    pub timeout: Duration,
 }
 
 #[derive(Clone, PartialEq)]
@@ -55,7 +51,7 @@ impl fmt::Debug for Password {
 }
 
 impl Password {
-    pub fn read(&self) -> Result<String, String> {
+    fn read(&self) -> Result<String, String> {
         match self {
             Self::Given(password) => Ok(password.clone()),
             Self::File(path) => match read_text(path, 1)?.trim() {
@@ -69,26 +65,20 @@ impl Password {
     }
 }
 
-impl Section {
-    pub fn read(sections: &mut Sections) -> Result<Option<Self>, String> {
-        let document = sections.document;
-        let section = sections.take::<ClusterKeys>("cluster")?.map(|keys| keys.check(document));
-        section.transpose().map_err(|why| format!("{}: [cluster]: {why}", document.path.display()))
-    }
-
-    /// With the certificates as they are on disk now.
-    pub fn client(&self, server: ConnectionAddr) -> Result<redis::Client, String> {
-        let mut login = redis::RedisConnectionInfo::default().set_db(self.database).set_skip_set_lib_name();
-        if let Some(username) = &self.username {
-            login = login.set_username(username);
+impl Redis {
+    /// With the password and certificates as they are on disk now, so this blocks.
+    pub fn client(&self, server: ConnectionAddr, login: &Login) -> Result<redis::Client, String> {
+        let mut settings = redis::RedisConnectionInfo::default().set_db(login.database).set_skip_set_lib_name();
+        if let Some(username) = &login.username {
+            settings = settings.set_username(username);
         }
-        if let Some(password) = &self.password {
-            login = login.set_password(password.read()?);
+        if let Some(password) = &login.password {
+            settings = settings.set_password(password.read()?);
         }
         let secure = is_tls(&server);
         let tcp = redis::io::tcp::TcpSettings::default().set_nodelay(true);
         let info = server.into_connection_info().map_err(|error| error.to_string())?;
-        let info = info.set_redis_settings(login).set_tcp_settings(tcp);
+        let info = info.set_redis_settings(settings).set_tcp_settings(tcp);
         if !secure {
             return redis::Client::open(info).map_err(|error| error.to_string());
         }
@@ -117,19 +107,17 @@ fn pem(path: &Path, label: &str) -> Result<Vec<u8>, String> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ClusterKeys {
-    redis: Many<String>,
-    username: Option<String>,
-    password_file: Option<PathBuf>,
-    tls_ca_file: Option<PathBuf>,
-    tls_cert_file: Option<PathBuf>,
-    tls_key_file: Option<PathBuf>,
-    #[serde(alias = "key_prefix")]
-    prefix: Option<String>,
-    node: Option<String>,
-    timeout: Option<Parsed<Period>>,
+/// The keys that go with `redis`.
+#[derive(Default, PartialEq)]
+pub struct RedisKeys {
+    pub username: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub tls_ca_file: Option<PathBuf>,
+    pub tls_cert_file: Option<PathBuf>,
+    pub tls_key_file: Option<PathBuf>,
+    pub sentinel_master: Option<String>,
+    pub sentinel_username: Option<String>,
+    pub sentinel_password_file: Option<PathBuf>,
 }
 
 /// No error quotes the URL, which may hold a password.
@@ -150,21 +138,13 @@ fn parse_url(url: &str) -> Result<ConnectionInfo, String> {
     Ok(info)
 }
 
-fn name(key: &str, text: &str) -> Result<String, String> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte));
-    if plain && (1..=MAX_NAME).contains(&text.len()) {
-        Ok(text.into())
-    } else {
-        Err(format!("`{key}` is 1 to {MAX_NAME} letters, digits and - _ . : /"))
-    }
-}
-
-impl ClusterKeys {
-    fn check(self, document: &Document) -> Result<Section, String> {
-        if !(1..=MAX_URLS).contains(&self.redis.0.len()) {
+impl RedisKeys {
+    pub fn check(self, urls: &[String]) -> Result<Redis, String> {
+        if !(1..=MAX_URLS).contains(&urls.len()) {
             return Err(format!("`redis` takes 1 to {MAX_URLS} URLs"));
         }
-        let urls = self.redis.0.iter().map(|url| parse_url(url)).collect::<Result<Vec<_>, _>>()?;
+        let sentinel = self.sentinel()?;
+        let urls = urls.iter().map(|url| parse_url(url)).collect::<Result<Vec<_>, _>>()?;
         let terms = |url: &ConnectionInfo| {
             let login = url.redis_settings();
             (is_tls(url.addr()), login.db(), login.username().map(String::from), login.password().map(String::from))
@@ -173,18 +153,17 @@ impl ClusterKeys {
             return Err("the URLs in `redis` lead to one data set, so only their hosts and ports may differ".into());
         }
         let (secure, database, username, password) = terms(&urls[0]);
-        let resolve = |path: Option<PathBuf>| document.resolve(Many(Vec::from_iter(path))).pop();
 
         if username.is_some() && self.username.is_some() {
             return Err("both `redis` and `username` name a user: keep one".into());
         }
         let from_environment = std::env::var(PASSWORD_VARIABLE).ok().filter(|password| !password.is_empty());
-        let password = match (password, resolve(self.password_file)) {
+        let password = match (password, self.password_file) {
             (Some(_), Some(_)) => return Err("both `redis` and `password_file` give a password: keep one".into()),
             (None, Some(path)) => Some(Password::File(path)),
             (given, None) => given.or(from_environment).map(Password::Given),
         };
-        let tls_identity = match (resolve(self.tls_cert_file), resolve(self.tls_key_file)) {
+        let tls_identity = match (self.tls_cert_file, self.tls_key_file) {
             (Some(certificate), Some(key)) => Some([certificate, key]),
             (None, None) => None,
             _ => return Err("tls_cert_file and tls_key_file go together: give both".into()),
@@ -192,25 +171,41 @@ impl ClusterKeys {
         if !secure && (self.tls_ca_file.is_some() || tls_identity.is_some()) {
             return Err("there are TLS files, but `redis` is not encrypted: start it with rediss://".into());
         }
-        let cluster = Section {
+        let redis = Redis {
             servers: urls.iter().map(|url| url.addr().clone()).collect(),
-            database,
-            username: username.or(self.username),
-            password,
-            tls_ca_file: resolve(self.tls_ca_file),
+            sentinel,
+            login: Login { database, username: username.or(self.username), password },
+            tls_ca_file: self.tls_ca_file,
             tls_identity,
-            prefix: name("prefix", self.prefix.as_deref().unwrap_or("ratelimit").trim_end_matches(':'))?,
-            node: self.node.map(|node| name("node", &node)).transpose()?,
-            timeout: value(self.timeout).map_or(DEFAULT_TIMEOUT, |period| period.0),
         };
-        if cluster.timeout > MAX_TIMEOUT {
-            return Err(format!("`timeout` is at most {}", Period(MAX_TIMEOUT)));
-        }
         // The client would skip the login, and act as Redis's default user.
-        if cluster.username.is_some() && cluster.password.is_none() {
+        if redis.login.username.is_some() && redis.login.password.is_none() {
             return Err(format!("the user has no password: give password_file, or set {PASSWORD_VARIABLE}"));
         }
-        cluster.client(cluster.servers[0].clone())?;
-        Ok(cluster)
+        for login in redis.sentinel.iter().map(|sentinel| &sentinel.login).chain([&redis.login]) {
+            redis.client(redis.servers[0].clone(), login)?;
+        }
+        Ok(redis)
+    }
+
+    fn sentinel(&self) -> Result<Option<Sentinel>, String> {
+        let (username, password) = (self.sentinel_username.clone(), self.sentinel_password_file.clone());
+        let is_name = |name: &str| {
+            (1..=MAX_MASTER_NAME).contains(&name.len()) && !name.contains(|c: char| c.is_whitespace() || c.is_control())
+        };
+        match self.sentinel_master.as_deref().map(str::trim) {
+            _ if username.is_some() && password.is_none() => {
+                Err("sentinel_username needs sentinel_password_file".into())
+            }
+            None if password.is_some() => Err("sentinel_password_file needs sentinel_master".into()),
+            None => Ok(None),
+            Some(master) if is_name(master) => {
+                let login = Login { database: 0, username, password: password.map(Password::File) };
+                Ok(Some(Sentinel { master: master.into(), login }))
+            }
+            Some(_) => {
+                Err("sentinel_master is the name in the Sentinels' `sentinel monitor`, such as \"mymaster\"".into())
+            }
+        }
     }
 }
