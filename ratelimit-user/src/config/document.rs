@@ -2,10 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use ratelimit_common::tables::MAX_RULES;
+use toml_parser::lexer::TokenKind;
+
 use super::values::{Many, line_at, read_text};
 use crate::units::excerpt;
 
 const MAX_MEGABYTES: u64 = 16;
+/// The parser takes about a hundred bytes for each token, and a thousand for each table.
+const MAX_TOKENS: usize = 5_000_000;
+const MAX_KEYS: usize = 100_000;
 /// The top-level tables that other modules own.
 pub const SECTIONS: [&str; 2] = ["gate", "cluster"];
 
@@ -22,6 +28,7 @@ impl Document {
         if text.is_empty() {
             return Err(format!("{} is empty, as a file is while it is being saved", path.display()));
         }
+        check_size(&text).map_err(|why| format!("{} {why}", path.display()))?;
         Ok(Self { path: path.into(), text })
     }
 
@@ -71,4 +78,19 @@ impl Document {
         let nearest = known.min_by_key(|key| strsim::damerau_levenshtein(&start, key)).unwrap_or_default();
         format!("{}: unknown key {}; the nearest known key here is {nearest:?}", self.place(offset), excerpt(unknown))
     }
+}
+
+fn check_size(text: &str) -> Result<(), String> {
+    let mut keys = 0;
+    for (tokens, token) in toml_parser::Source::new(text).lex().enumerate() {
+        use TokenKind::{Dot, Equals, LeftCurlyBracket, LeftSquareBracket};
+        keys += usize::from(matches!(token.kind(), Dot | Equals | LeftCurlyBracket | LeftSquareBracket));
+        if keys > MAX_KEYS {
+            return Err(format!("has more than the limit of {MAX_KEYS} keys and tables; it can have {MAX_RULES} rules"));
+        }
+        if tokens > MAX_TOKENS {
+            return Err(format!("has more than the limit of {MAX_TOKENS} values and signs: put long lists in files"));
+        }
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
 use ratelimit_common::address::{Address, Client};
 
 use super::{
-    list_formats::{self, Entry, MAX_ENTRIES},
+    list_formats::{self, BadEntries, Entry, MAX_ENTRIES},
     values::read_text,
 };
 use crate::units::{Prefix, Span, join};
@@ -133,8 +133,9 @@ impl ListReader {
                     path.display()
                 ));
             }
-            let entries = list_formats::parse(&text, MAX_ENTRIES.saturating_sub(self.entries))
-                .map_err(|(line, why)| format!("{}, line {line}: {why}", path.display()))?;
+            let entries = list_formats::parse(&text, MAX_ENTRIES.saturating_sub(self.entries), BadEntries::Refuse)
+                .map_err(|(line, why)| format!("{}, line {line}: {why}", path.display()))?
+                .good;
             if entries.is_empty() {
                 self.warnings.push(format!("{} holds no addresses, so it is an empty list", path.display()));
             }

@@ -6,7 +6,7 @@ mod document;
 mod file;
 mod flags;
 mod list;
-mod list_formats;
+pub mod list_formats;
 mod merged;
 mod quota;
 mod rule;

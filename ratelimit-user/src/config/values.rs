@@ -14,6 +14,8 @@ pub fn read_text(path: &Path, max_megabytes: u64) -> Result<String, String> {
     let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     file.and_then(|file| {
         rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+        // Growing the buffer by doubling would take twice the memory.
+        bytes.try_reserve_exact(file.metadata()?.len().min(max_megabytes << 20) as usize + 1)?;
         file.take((max_megabytes << 20) + 1).read_to_end(&mut bytes)
     })
     .map_err(|error| format!("cannot read {}: {error}", path.display()))?;

@@ -2,7 +2,8 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use ratelimit_tests::{Daemon, Program, Sandbox, frames::udp, run, sh, simulated::policy};
+use ratelimit_tests::{Daemon, Program, Sandbox, frames::udp, rng, run, sh, simulated::policy};
+use ratelimit_user::units::Prefix;
 
 use crate::idle_daemon;
 
@@ -11,7 +12,13 @@ fn every_form_of_a_list_means_the_same() {
     let sandbox = Sandbox::enter();
     let plain = "# a netset\n192.0.2.0/25\n203.0.113.9\n2001:db8:5::/48\n";
     let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let forms: [&[u8]; 9] = [
+    let forms: [&[u8]; 15] = [
+        b"ip,comment\n192.0.2.0/25,\"a, b\n10.0.0.1 - GET /\"\n203.0.113.9,10.0.0.2\n,\n2001:db8:5::/48,\n",
+        b"\xef\xbb\xbfsep=;\r\nCountry;IP Address\r\nSE;192.0.2.0/25\r\n;203.0.113.9\r\nSE;\"2001:db8:5::/48\"",
+        b"# export\nSeen\tAttacker\nmonday\t192.0.2.0/25\n\t203.0.113.9\nfriday\t2001:db8:5::/48\n",
+        b"192.0.2.0/25,SE,100\n203.0.113.9 # old\n2001:db8:5::/48, \"SE\", 90\n",
+        b"ipAddress\n192.0.2.0/25\n203.0.113.9\nipAddress\n2001:db8:5::/48\n",
+        b"192.0.2.0/25 # one, two\n203.0.113.9\n2001:db8:5::/48\n",
         plain.as_bytes(),
         &utf16,
         b"\xef\xbb\xbf\r\n  192.0.2.9/25 \r\n203.0.113.9\t# caf\xe9\r\n2001:DB8:5::/48",
@@ -34,6 +41,21 @@ fn every_form_of_a_list_means_the_same() {
 }
 
 #[test]
+fn in_an_ipset_the_most_specific_entry_decides_and_of_equals_the_last() {
+    let (sandbox, mut rng) = (Sandbox::enter(), rng());
+    for _ in 0..200 {
+        let mut entry = || (Prefix::new([255, 255, 255, rng.u8(224..)].into(), rng.u8(27..=32)), rng.bool());
+        let set: [_; 8] = std::array::from_fn(|_| entry());
+        let text = set.map(|(prefix, matches)| format!("add s {prefix} {}\n", if matches { "" } else { "nomatch" }));
+        let deny = policy(&format!("deny_files = '{}'", sandbox.write("list", text.concat()))).config.deny;
+        for address in (224..=255).map(|last| Prefix::new([255, 255, 255, last].into(), 32)) {
+            let deciding = set.iter().filter(|(prefix, _)| prefix.covers(address)).max_by_key(|each| each.0.length());
+            assert_eq!(deny.covers(address), deciding.is_some_and(|each| each.1), "{address} in {text:?}");
+        }
+    }
+}
+
+#[test]
 fn a_bad_list_is_refused_by_name_and_line_and_the_old_one_stays() {
     let sandbox = Sandbox::enter();
     let (daemon, _) = idle_daemon(&sandbox, &format!("--deny-file {}", sandbox.write("bad.txt", "10.0.0.1")));
@@ -43,6 +65,11 @@ fn a_bad_list_is_refused_by_name_and_line_and_the_old_one_stays() {
         ("10.0.0.2\n\n10.0.0.3; 10.0.0.4\n", "line 3"),
         ("{\"cidr\":\"10.0.0.2\"}\n{\"cidr\":\"10.0", "line 2"),
         ("{\"error\":\"slow down\"}", "no addresses"),
+        ("ip,note\r\n\r\n10.0.0.2,\"a\r\nb\"\r\n# c\r\n10.0.0.03,c\r\n", "line 6: \"10.0.0.03\""),
+        ("ip,note\n10.0.0.2,\"a\n10.0.0.3,b\n", "line 2: a quote is never closed"),
+        ("10.0.0.02,a\n10.0.0.3,b\n", "line 1"),
+        ("10.0.0.2,a\n10.0.0.3,10.0.0.4\n", "line 2: this row has two addresses"),
+        ("[\"example.com\",\n\"10.0.0.2\"]", "example.com"),
         ("", "failed download"),
     ];
     for (text, words) in faults {

@@ -5,6 +5,7 @@ mod commands;
 mod errors;
 mod examples;
 mod leftovers;
+mod limits;
 mod lists;
 mod metrics;
 mod reload;

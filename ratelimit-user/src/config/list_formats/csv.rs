@@ -1,0 +1,112 @@
+//! A table with one column of addresses, as AbuseIPDB and spreadsheets export them.
+
+use ::csv::{Reader, ReaderBuilder, StringRecord};
+
+use super::{
+    entries::{Entries, Fault, is_address, names_an_address},
+    lines::{numbered, trimmed},
+};
+
+/// Of one row. The reader keeps a number for each field, so a row of commas would take many times its size.
+const MAX_ROW_BYTES: usize = 1 << 20;
+
+pub struct Layout {
+    delimiter: u8,
+    column: usize,
+    /// The heading of that column.
+    heading: Option<String>,
+}
+
+fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true).comment(Some(b'#')).from_reader(text.as_bytes())
+}
+
+/// Excel names its delimiter in a first line of this kind.
+fn is_comment(line: &str) -> bool {
+    line.starts_with(['#', ';']) || line.trim_start_matches('"').starts_with("sep=")
+}
+
+/// A space after the delimiter leaves a field's quotes in it.
+fn content(field: &str) -> &str {
+    trimmed(field).trim_matches('"')
+}
+
+fn only_address(row: &StringRecord) -> Option<usize> {
+    let mut columns = (0..row.len()).filter(|&column| is_address(content(&row[column])));
+    columns.next().filter(|_| columns.next().is_none())
+}
+
+impl Layout {
+    /// None if the first rows are not those of a table.
+    pub fn of(text: &str) -> Option<Self> {
+        let lines = numbered(text).map(|(_, line)| trimmed(line));
+        let mut lines = lines.filter(|line| !line.trim_matches(',').is_empty() && !is_comment(line));
+        let (first, second) = (lines.next()?, lines.next().unwrap_or_default());
+        let layouts = [b',', b';', b'\t'].into_iter().filter_map(|delimiter| {
+            let row = |line: &str| {
+                reader(line.get(..MAX_ROW_BYTES).unwrap_or(line), delimiter).into_records().next()?.ok()
+            };
+            let head = row(first)?;
+            let with_heading = |column: usize| {
+                Some(Self { delimiter, column, heading: Some(content(head.get(column)?).to_owned()) })
+            };
+            let filled = head.iter().filter(|field| !content(field).is_empty()).count();
+            if let Some(column) = head.iter().position(|field| names_an_address(content(field))) {
+                with_heading(column)
+            } else if filled < 2 {
+                None
+            } else if head.iter().all(|field| !field.contains(['.', ':', '<'])) {
+                // No address, however wrong, is taken for a heading.
+                with_heading(only_address(&row(second)?)?)
+            } else {
+                // In a plain list these start a comment.
+                let is_plain = delimiter == b';' || content(head.get(1)?).starts_with(['#', ';']);
+                Some(Self { delimiter, column: only_address(&head).filter(|_| !is_plain)?, heading: None })
+            }
+        });
+        layouts.into_iter().next()
+    }
+
+    pub fn read(&self, text: &str, entries: &mut Entries) -> Result<(), Fault> {
+        if let Some((line, _)) = numbered(text).find(|(_, line)| line.len() > MAX_ROW_BYTES) {
+            return Err((line, format!("a row is longer than the limit of {} MiB", MAX_ROW_BYTES >> 20)));
+        }
+        let (mut rows, mut row) = (reader(text, self.delimiter), StringRecord::new());
+        let (mut start, mut line) = (0, 1);
+        while rows.read_record(&mut row).map_err(|error| (line, error.to_string()))? {
+            // The reader's own line numbers leave out the blank lines and comments before a row.
+            let raw = text.get(start..rows.position().byte() as usize).unwrap_or_default();
+            let number = line + raw.lines().take_while(|line| line.is_empty() || line.starts_with('#')).count();
+            (start, line) = (start + raw.len(), line + raw.matches('\n').count());
+            if row.as_slice().contains('\n') && self.swallows_rows(&row, raw, start == text.len()) {
+                return Err((number, "a quote is never closed, so it takes in the rows below".into()));
+            }
+            self.read_row(&row, number, entries).map_err(|why| (number, why))?;
+        }
+        Ok(())
+    }
+
+    fn swallows_rows(&self, row: &StringRecord, raw: &str, is_last: bool) -> bool {
+        let is_row = |line: &str| {
+            let fields = Vec::from_iter(line.splitn(self.column + 2, char::from(self.delimiter)));
+            fields.len() > 1 && fields.get(self.column).is_some_and(|field| is_address(content(field)))
+        };
+        (is_last && raw.matches('"').count() % 2 == 1) || row.iter().flat_map(|field| field.lines().skip(1)).any(is_row)
+    }
+
+    fn read_row(&self, row: &StringRecord, line: usize, entries: &mut Entries) -> Result<(), String> {
+        let address = content(row.get(self.column).unwrap_or_default());
+        // Joined exports repeat their headings.
+        if row.iter().all(|field| content(field).is_empty())
+            || is_comment(trimmed(&row[0]))
+            || self.heading.as_deref() == Some(address)
+        {
+            Ok(())
+        } else if self.heading.is_none() && is_address(address) && only_address(row).is_none() {
+            entries.reject("this row has two addresses: give each a row, or name their column `ip` in a header".into())
+        } else {
+            entries.add(address.split(['#', ';']).next().unwrap_or_default().trim_end(), line)
+        }
+    }
+}
