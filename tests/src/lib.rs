@@ -11,6 +11,7 @@ mod process;
 pub mod release;
 mod sandbox;
 pub mod simulated;
+pub mod tracer;
 
 use std::time::{Duration, Instant};
 

@@ -47,7 +47,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no room for more automatic bans"
-          description: "New offenders are limited but not banned. A shorter `max` in the rule's ban frees room sooner."
+          description: "New offenders are limited but not banned. The log says whether the table or the memory is full."
 
       - alert: RatelimitReloadFailed
         expr: ratelimit_last_reload_successful == 0
@@ -56,6 +56,14 @@ groups:
         annotations:
           summary: "The last reload on {{ $labels.instance }} failed"
           description: "The old policy is in force, and a restart may fail. `ratelimit-user status` has the error."
+
+      - alert: RatelimitStoreFailing
+        expr: ratelimit_store_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot store its bans"
+          description: "They are in force, but a restart may undo changes. `ratelimit-user status` has the error."
 
       - alert: RatelimitGateEvictingKeys
         expr: rate(ratelimit_gate_evicted_keys_total[5m]) > 0

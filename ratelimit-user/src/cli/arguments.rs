@@ -4,10 +4,11 @@ use std::{net::IpAddr, path::PathBuf};
 
 use clap::{ArgGroup, Parser, Subcommand};
 
+use super::entries::{Selection, Terms};
 use crate::{
     config::{DaemonFlags, Instance, PolicyFlags},
     replay,
-    units::{Amount, Period, Prefix, Rate},
+    units::{Amount, Rate},
 };
 
 /// Drops floods with XDP, before the network stack sees them. With no command, runs the limiter in the foreground.
@@ -55,42 +56,20 @@ pub enum Command {
         #[command(flatten)]
         policy: PolicyFlags,
     },
-    /// Drop everything from an address or prefix
-    Ban {
-        /// An address, or a prefix such as 203.0.113.0/24
-        #[arg(value_name = "CIDR")]
-        source: Prefix,
-        /// How long it lasts, such as 10m or 7d [default: until lifted]
-        #[arg(long = "for", value_name = "DURATION")]
-        length: Option<Period>,
-    },
+    /// Drop everything from addresses or prefixes
+    Ban(Terms),
     /// Lift the bans of an address, or all within a prefix
-    Unban {
-        /// An address, or a prefix such as 203.0.113.0/24
-        #[arg(value_name = "CIDR")]
-        source: Prefix,
-    },
+    Unban(Selection),
     /// List the bans in force
     Bans {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Exempt an address or prefix from every limit and ban
-    Allow {
-        /// An address, or a prefix such as 203.0.113.0/24
-        #[arg(value_name = "CIDR")]
-        source: Prefix,
-        /// How long it lasts, such as 10m or 7d [default: until lifted]
-        #[arg(long = "for", value_name = "DURATION")]
-        length: Option<Period>,
-    },
+    /// Exempt addresses or prefixes from every limit and ban
+    Allow(Terms),
     /// Undo `allow`
-    Unallow {
-        /// An address, or a prefix such as 203.0.113.0/24
-        #[arg(value_name = "CIDR")]
-        source: Prefix,
-    },
+    Unallow(Selection),
     /// Watch the traffic and the worst sources
     Top {
         /// Print one snapshot as JSON

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     config::{Instance, LogLevel},
-    control::{self, NoDaemon, Paths, Report, Request},
+    control::{self, Lock, NoDaemon, Paths, Report, Request},
     daemon,
     kernel::{self, network},
     units::join,
@@ -25,7 +25,7 @@ pub fn run(instance: &Instance) -> Result<()> {
     let paths = user.clone().unwrap_or(Paths::system(instance));
     let patience = Instant::now() + Duration::from_secs(30);
     let _lock = loop {
-        match paths.lock() {
+        match Lock::take(&paths) {
             Err(_) if had_daemon && Instant::now() < patience => std::thread::sleep(Duration::from_millis(20)),
             lock => break lock.context("the daemon has not stopped; kill it and try again")?,
         }
@@ -60,8 +60,10 @@ pub fn what_is_left(instance: &Instance) -> String {
             .map_or(format!("interface {index}"), |each| each.name.clone())
     };
     let names = join(indexes.iter().map(name));
+    let idle =
+        if kernel::has_run_out(instance) { ", where it passes everything, as its --for has run out" } else { "" };
     format!(
-        "but its limiter is still attached to {names}: start the daemon to take it over, or remove it with {}",
+        "but its limiter is still attached to {names}{idle}: start the daemon to take it over, or remove it with {}",
         instance.command("detach")
     )
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod detach;
+mod entries;
 mod log;
 mod manual;
 mod replay;
@@ -81,10 +82,10 @@ fn run_command(command: Command, instance: Option<Instance>) -> Result<()> {
             tell(Request::Set { rule, rate: rate.map(|rate| rate.to_string()), burst })
         }
         Command::Reload => tell(Request::Reload),
-        Command::Ban { source, length } => tell(Request::Ban { source, length }),
-        Command::Unban { source } => tell(Request::Unban { source }),
-        Command::Allow { source, length } => tell(Request::Allow { source, length }),
-        Command::Unallow { source } => tell(Request::Unallow { source }),
+        Command::Ban(terms) => tell(Request::Ban(terms.addition()?)),
+        Command::Unban(selection) => tell(Request::Unban(selection.removal()?)),
+        Command::Allow(terms) => tell(Request::Allow(terms.addition()?)),
+        Command::Unallow(selection) => tell(Request::Unallow(selection.removal()?)),
         Command::Explain { address } => tell(Request::Explain { address }),
         Command::Check { daemon, policy } => check::run(&Origin { policy, daemon, instance }),
         Command::Replay { file, json, options, policy } => {

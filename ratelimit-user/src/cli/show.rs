@@ -74,6 +74,7 @@ pub fn status(status: &Snapshot) -> Vec<String> {
             (!lists.allowed.is_empty())
                 .then(|| join(lists.allowed.iter().map(|each| format!("{} ({})", each.source, time_left(each))))),
         ),
+        ("store", status.store.error.as_ref().map(|why| format!("FAILING, so a restart may undo changes: {why}"))),
         ("reload", status.reloads.last_error.clone()),
     ];
     let mut lines = vec![format!(
@@ -102,7 +103,7 @@ pub fn bans(bans: &[Listing]) -> Vec<String> {
     if bans.is_empty() {
         return vec!["no bans".into()];
     }
-    let rows = bans.iter().map(|ban| format!("{:<24} {:<16} {}", ban.source, time_left(ban), ban.reason));
+    let rows = bans.iter().map(|ban| format!("{:<24} {:<16} {}", ban.source, time_left(ban), ban.origin()));
     [format!("{:<24} {:<16} REASON", "SOURCE", "TIME LEFT")].into_iter().chain(rows).collect()
 }
 

@@ -1,7 +1,7 @@
 //! Keeps a node's copy of the ban list the same as the one in Redis.
 
 use std::{
-    sync::{LazyLock, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -13,7 +13,7 @@ use super::{
     connection::{Connection, lua},
     entry::{Change, Entry, MAX_LEAD, Millis},
     node::Node,
-    replica::{Journal, MAX_ENTRIES, MEMORY, Page},
+    replica::{MAX_ENTRIES, MEMORY, Page},
     state::{Cluster, lock},
 };
 
@@ -54,17 +54,14 @@ impl Cluster {
         queue.extend(changes.into_iter().take(room).map(|change| (change.subject.clone(), Entry::new(change, now()))));
     }
 
-    fn record_queued(&self) {
+    pub(super) fn record_queued(&self) {
         // Locked first, so that two threads cannot record their parts of the queue out of order.
         let mut replica = lock(&self.replica);
-        let queued = std::mem::take(&mut *lock(&self.queue));
+        let mut queue = lock(&self.queue);
+        self.last_backlog.store(replica.backlog() + queue.len(), Relaxed);
+        let queued = std::mem::take(&mut *queue);
+        drop(queue);
         queued.into_iter().for_each(|(subject, entry)| replica.record(subject, entry));
-    }
-
-    /// What must be stored for the next run, if that has changed.
-    pub fn take_journal(&self) -> Option<Journal> {
-        self.record_queued();
-        lock(&self.replica).take_journal()
     }
 
     pub(super) fn tidy(&self) {
@@ -74,24 +71,23 @@ impl Cluster {
 
     /// Sends and reads for a moment at most. Returns whether nothing is left of either.
     pub(super) async fn exchange_bans(
-        &self,
+        self: &Arc<Self>,
         connection: &Connection,
         node: &dyn Node,
         cursor: &mut Cursor,
     ) -> Result<bool> {
         let start = Instant::now();
         let mut page = self.round_trip(connection, cursor).await?;
-        // Applying changes takes time in proportion to the whole list, so a long run of them is applied in few parts.
+        // Each part is a line in the log and a write to the disk, so a long run of changes is applied in few.
         while !page.last && start.elapsed() < EVERY {
             page = page.followed_by(self.round_trip(connection, cursor).await?);
         }
-        let mut page = Some(page);
+        let cluster = self.clone();
         Ok(block_in_place(|| {
-            node.revise_bans(&mut || {
-                self.record_queued();
-                let merge = |page: Page| lock(&self.replica).merge(Page { now: now() + page.offset, ..page });
-                page.take().map(merge).unwrap_or_default()
-            });
+            node.revise_bans(Box::new(move || {
+                cluster.record_queued();
+                lock(&cluster.replica).merge(Page { now: now() + page.offset, ..page })
+            }));
             lock(&self.replica).is_settled()
         }))
     }

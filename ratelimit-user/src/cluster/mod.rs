@@ -12,6 +12,7 @@ mod describe;
 mod discovery;
 mod entry;
 mod health;
+mod journal;
 mod keys;
 mod memcached;
 mod node;
@@ -31,9 +32,9 @@ pub use self::{
     config::Section,
     describe::warnings,
     entry::{BanTerms, Change, Subject},
+    journal::JournalFile,
     keys::Keys,
     node::{Budget, Node, Spender},
-    replica::Journal,
     state::Cluster,
     status::Status,
 };

@@ -13,7 +13,7 @@ use crate::units::{Prefix, Rate};
 /// What the fleet needs of the daemon. Each of these may block.
 pub trait Node: Send + Sync {
     /// Publishes the node's own changes, then makes those that `merge` returns, with no other change in between.
-    fn revise_bans(&self, merge: &mut dyn FnMut() -> Vec<Change>);
+    fn revise_bans(&self, merge: Box<dyn FnOnce() -> Vec<Change> + Send>);
     /// What sources have spent under shared packet rules since the last call.
     fn spent(&self) -> Vec<(Spender, u64)>;
     /// Leaves each source's bucket at least this far below empty.

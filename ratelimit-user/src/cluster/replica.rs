@@ -39,7 +39,7 @@ impl Page {
     }
 }
 
-/// The part that outlives the process. The rest comes back from the book, or does not matter for long.
+/// The part that outlives the process. The rest comes back from the ban table, or does not matter for long.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Journal {
     /// When the node last had the whole list, to within a day.
@@ -49,7 +49,24 @@ pub struct Journal {
     unstamped: HashMap<Subject, Entry>,
 }
 
+/// What a journal has now for some subjects: its entry, and its unstamped one.
+#[derive(Serialize, Deserialize)]
+pub struct JournalChange {
+    synced: Option<Millis>,
+    subjects: Vec<(Subject, Option<Entry>, Option<Entry>)>,
+}
+
 impl Journal {
+    pub fn apply(&mut self, change: JournalChange) {
+        self.synced = change.synced;
+        for (subject, entry, unstamped) in change.subjects {
+            for (entries, entry) in [(&mut self.entries, entry), (&mut self.unstamped, unstamped)] {
+                entries.remove(&subject);
+                entries.extend(entry.map(|entry| (subject.clone(), entry)));
+            }
+        }
+    }
+
     /// Whether its times are such that arithmetic on them is safe.
     pub fn is_sound(&self) -> bool {
         let year_3000 = 376_200 * DAY;
@@ -71,12 +88,19 @@ pub struct Replica {
     /// Whether this connection has once read the list to its end, and whether the last page did.
     caught_up: bool,
     at_end: bool,
-    /// Whether the journal has changed since it was last taken.
-    unsaved: bool,
+    /// What has changed in the journal since `take_unsaved`. None if not even its time has.
+    unsaved: Option<HashSet<Subject>>,
 }
 
 fn is_journaled(subject: &Subject, entry: &Entry) -> bool {
     entry.at != LONG_AGO && (matches!(subject, Subject::Manual(_)) || entry.ban.is_none())
+}
+
+/// `entries` are what the subject has and is to have.
+fn note_unsaved(unsaved: &mut Option<HashSet<Subject>>, subject: &Subject, entries: [Option<&Entry>; 2]) {
+    if entries.into_iter().flatten().any(|entry| is_journaled(subject, entry)) {
+        unsaved.get_or_insert_default().insert(subject.clone());
+    }
 }
 
 impl Replica {
@@ -84,18 +108,24 @@ impl Replica {
         Self { unapplied: known.entries.keys().cloned().collect(), known, ..Self::default() }
     }
 
-    /// None if it is as it was last time.
-    pub fn take_journal(&mut self) -> Option<Journal> {
+    pub fn journal(&self) -> Journal {
         let lasting = |entries: &HashMap<Subject, Entry>| {
             let lasting = entries.iter().filter(|(subject, entry)| is_journaled(subject, entry));
             lasting.map(|(subject, entry)| (subject.clone(), entry.clone())).collect()
         };
         let Journal { synced, entries, unstamped } = &self.known;
-        std::mem::take(&mut self.unsaved).then(|| Journal {
-            synced: *synced,
-            entries: lasting(entries),
-            unstamped: lasting(unstamped),
-        })
+        Journal { synced: *synced, entries: lasting(entries), unstamped: lasting(unstamped) }
+    }
+
+    pub fn take_unsaved(&mut self) -> Option<JournalChange> {
+        let Journal { synced, entries, unstamped } = &self.known;
+        let subjects = self.unsaved.take()?.into_iter().map(|subject| {
+            let lasting =
+                |all: &HashMap<_, Entry>| all.get(&subject).filter(|entry| is_journaled(&subject, entry)).cloned();
+            let [entry, unstamped] = [entries, unstamped].map(lasting);
+            (subject, entry, unstamped)
+        });
+        Some(JournalChange { synced: *synced, subjects: subjects.collect() })
     }
 
     /// Changes made here that Redis does not have yet.
@@ -112,7 +142,7 @@ impl Replica {
         let unstamped = &mut self.known.unstamped;
         let has_room = unstamped.len() < MAX_ENTRIES || is_journaled(&subject, &entry);
         if has_room && !(entry.at == LONG_AGO && unstamped.contains_key(&subject)) {
-            self.unsaved |= is_journaled(&subject, &entry);
+            note_unsaved(&mut self.unsaved, &subject, [Some(&entry), unstamped.get(&subject)]);
             unstamped.insert(subject, entry);
         }
     }
@@ -135,7 +165,7 @@ impl Replica {
                 None => now,
             };
             entry.keep = entry.keep.map(|keep| keep.max(replaced));
-            self.unsaved |= [&entry].into_iter().chain(old).any(|entry| is_journaled(&subject, entry));
+            note_unsaved(&mut self.unsaved, &subject, [Some(&entry), old]);
             self.unapplied.remove(&subject);
             self.doubted.remove(&subject);
             self.unsent.insert(subject.clone());
@@ -167,7 +197,7 @@ impl Replica {
             self.doubted.remove(&subject);
             self.unsent.remove(&subject);
             if self.unapplied.remove(&subject) || ours != Some(&entry) {
-                self.unsaved |= [&entry].into_iter().chain(ours).any(|entry| is_journaled(&subject, entry));
+                note_unsaved(&mut self.unsaved, &subject, [Some(&entry), ours]);
                 changes.push(entry.change(subject.clone(), now));
                 self.known.entries.insert(subject, entry);
             }
@@ -178,10 +208,14 @@ impl Replica {
             if away > MEMORY && now - began > SETTLED {
                 // What the others no longer have was lifted so long ago that they have forgotten that too.
                 let lifted = self.doubted.drain().filter(|subject| self.known.entries.remove(subject).is_some());
-                changes.extend(lifted.map(|subject| Change::new(subject, None)));
+                for subject in lifted {
+                    self.unsaved.get_or_insert_default().insert(subject.clone());
+                    changes.push(Change::new(subject, None));
+                }
             }
             if self.known.synced.is_none() || away.abs() > DAY {
-                (self.known.synced, self.unsaved) = (Some(now), true);
+                self.known.synced = Some(now);
+                self.unsaved.get_or_insert_default();
             }
             self.caught_up = true;
         }

@@ -71,6 +71,11 @@ impl Cluster {
         tasks.spawn(memcached::serve(servers, self.keys.clone(), self.settings.timeout + PATIENCE, queries));
     }
 
+    /// False if one of its tasks has died.
+    pub fn is_running(&self) -> bool {
+        lock(&self.tasks).try_join_next().is_none()
+    }
+
     /// Sends the last changes, if Redis is up, and takes the node off the list.
     pub async fn leave(&self) {
         briefly_until(|| lock(&self.connection).is_none() || self.backlog() == 0).await;
@@ -117,7 +122,7 @@ impl Cluster {
     }
 
     async fn share_through_primary(
-        &self,
+        self: &Arc<Self>,
         redis: &Redis,
         resolver: &Arc<Resolver>,
         node: &dyn Node,
@@ -133,7 +138,7 @@ impl Cluster {
     }
 
     /// Runs until Redis fails.
-    async fn share(&self, server: &Server, connection: &Connection, node: &dyn Node) -> Result<Infallible> {
+    async fn share(self: &Arc<Self>, server: &Server, connection: &Connection, node: &dyn Node) -> Result<Infallible> {
         batch::prepare(connection).await?;
         let mut cursor = bans::Cursor::default();
         let mut settled = self.exchange_bans(connection, node, &mut cursor).await?;

@@ -1,7 +1,10 @@
 //! What a node knows of the cluster.
 
 use std::{
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -42,6 +45,8 @@ pub struct Cluster {
     pub(super) replica: Mutex<Replica>,
     /// Changes on their way to the replica, whose lock the gate must not wait for.
     pub(super) queue: Mutex<Vec<(Subject, Entry)>>,
+    /// The replica's backlog, for `status` while a long merge holds that lock.
+    pub(super) last_backlog: AtomicUsize,
     /// How far Redis's clock was last ahead of the node's.
     pub(super) offset: Mutex<Option<Millis>>,
     pub(super) tasks: Mutex<JoinSet<()>>,
@@ -82,6 +87,7 @@ impl Cluster {
             counters: Arc::default(),
             replica: Replica::restore(if holds_bans { journal } else { Journal::default() }).into(),
             queue: Mutex::default(),
+            last_backlog: AtomicUsize::default(),
             offset: Mutex::default(),
             tasks: Mutex::default(),
         }
@@ -98,7 +104,11 @@ impl Cluster {
     }
 
     pub fn status(&self) -> Status {
-        let unsent_bans = self.backlog() as u64;
+        let queued = lock(&self.queue).len();
+        if let Ok(replica) = self.replica.try_lock() {
+            self.last_backlog.store(replica.backlog(), Relaxed);
+        }
+        let unsent_bans = (queued + self.last_backlog.load(Relaxed)) as u64;
         let (health, counters) = (lock(&self.health), &self.counters);
         let (mut up, mut down) = (Vec::new(), Vec::new());
         for state in &health.states {

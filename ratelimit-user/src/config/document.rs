@@ -86,7 +86,9 @@ fn check_size(text: &str) -> Result<(), String> {
         use TokenKind::{Dot, Equals, LeftCurlyBracket, LeftSquareBracket};
         keys += usize::from(matches!(token.kind(), Dot | Equals | LeftCurlyBracket | LeftSquareBracket));
         if keys > MAX_KEYS {
-            return Err(format!("has more than the limit of {MAX_KEYS} keys and tables; it can have {MAX_RULES} rules"));
+            return Err(format!(
+                "has more than the limit of {MAX_KEYS} keys and tables; it can have {MAX_RULES} rules"
+            ));
         }
         if tokens > MAX_TOKENS {
             return Err(format!("has more than the limit of {MAX_TOKENS} values and signs: put long lists in files"));

@@ -57,6 +57,11 @@ impl Addresses {
         &self.merged
     }
 
+    /// Every entry, unmerged.
+    pub fn as_written(&self) -> impl Iterator<Item = Span> {
+        self.lists.iter().flat_map(|list| &list.entries).map(|entry| entry.span)
+    }
+
     pub fn entries(&self) -> usize {
         self.lists.iter().map(|list| list.entries.len()).sum()
     }

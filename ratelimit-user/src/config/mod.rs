@@ -16,7 +16,7 @@ pub mod values;
 pub use self::{
     document::Document,
     flags::{DaemonFlags, PolicyFlags},
-    list::{Addresses, List},
+    list::{Addresses, List, ListReader},
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
     quota::{Algorithm, BanKeys, BanTerms, Quota},
     rule::{Effect, Limits, Match, PrefixLength, Protocol, Rule, check_name},

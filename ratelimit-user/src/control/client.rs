@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-use super::{Paths, Reply, Request};
+use super::{
+    messages::{Reply, Request},
+    paths::Paths,
+};
 use crate::config::{Instance, Invalid};
 
 #[derive(Debug)]
@@ -40,8 +43,7 @@ fn connect(instance: &Instance) -> Result<UnixStream> {
 
 pub fn ask<T: DeserializeOwned>(instance: &Instance, request: &Request) -> Result<T> {
     let mut stream = connect(instance)?;
-    let reads_only = matches!(request, Request::Status | Request::Top | Request::Bans | Request::Explain { .. });
-    let patience = Duration::from_secs(if reads_only { 20 } else { 120 });
+    let patience = Duration::from_secs(if request.only_reads() { 20 } else { 120 });
     stream.set_read_timeout(Some(patience))?;
     let mut exchange = || -> io::Result<Reply<T>> {
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;

@@ -1,19 +1,13 @@
 //! Where an instance keeps its socket, lock and stored bans.
 
-use std::{
-    fs::{self, File, TryLockError},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
-    path::PathBuf,
-};
-
-use anyhow::{Context, Result, bail};
+use std::path::PathBuf;
 
 use crate::config::Instance;
 
 #[derive(Clone, Debug)]
 pub struct Paths {
     pub(super) instance: Instance,
-    runtime: PathBuf,
+    pub(super) runtime: PathBuf,
     state: PathBuf,
 }
 
@@ -36,41 +30,8 @@ impl Paths {
         self.runtime.join(format!("{}.sock", self.instance))
     }
 
-    pub fn store(&self) -> PathBuf {
-        self.state.join(format!("{}.json", self.instance))
-    }
-
-    /// Makes this process the only one that acts for the instance.
-    pub fn lock(&self) -> Result<Lock> {
-        let path = self.runtime.join(format!("{}.lock", self.instance));
-        let cannot = || format!("cannot create {}", path.display());
-        loop {
-            fs::DirBuilder::new().recursive(true).mode(0o755).create(&self.runtime).with_context(cannot)?;
-            let file = File::options().create(true).append(true).mode(0o600).open(&path).with_context(cannot)?;
-            match file.try_lock() {
-                // The last holder may have removed the file between our opening and locking it.
-                Ok(()) if fs::metadata(&path).map(|found| found.ino()).ok() != Some(file.metadata()?.ino()) => {}
-                Ok(()) => return Ok(Lock { _file: file, files: [self.socket(), path] }),
-                Err(TryLockError::WouldBlock) => bail!(
-                    "a daemon is already running as instance \"{}\": retune it with {}, stop it with {}, or give this one another --instance",
-                    self.instance,
-                    self.instance.command("set"),
-                    self.instance.command("detach")
-                ),
-                Err(TryLockError::Error(error)) => return Err(error).with_context(cannot),
-            }
-        }
-    }
-}
-
-/// Removes the socket and the lock file when it is dropped.
-pub struct Lock {
-    _file: File,
-    files: [PathBuf; 2],
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        self.files.iter().for_each(|file| drop(fs::remove_file(file)));
+    /// `ending` tells the instance's files apart.
+    pub fn store(&self, ending: &str) -> PathBuf {
+        self.state.join(format!("{}.{ending}", self.instance))
     }
 }

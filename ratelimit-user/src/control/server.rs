@@ -1,59 +1,84 @@
 //! The daemon's side of the socket.
 
-use std::{fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     time::timeout,
 };
 
-use super::{Lock, Paths, Reply, Request};
-use crate::config::Invalid;
+use super::{
+    lock::Lock,
+    messages::{Answer, Reply, Request},
+};
+use crate::{config::Invalid, observe::Connections};
 
-const MAX_REQUEST: u64 = 16 * 1024;
-const MAX_CONNECTIONS: usize = 256;
+/// The most sources that a command takes, at their longest, fit in this.
+const MAX_REQUEST: u64 = 8 << 20;
+/// Commands that change something and have a thread. They wait for each other, and must leave threads for `status`.
+const MAX_CHANGING: usize = 32;
 /// For the client to send its request, and again to take the reply.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct Listener(UnixListener);
+pub struct Listener {
+    socket: watch::Sender<Arc<UnixListener>>,
+    inode: u64,
+}
+
+/// The lock shows that a socket already there is a dead daemon's.
+fn bind(lock: &Lock) -> Result<(Arc<UnixListener>, u64)> {
+    let path = lock.paths.socket();
+    let _ = fs::remove_file(&path);
+    let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    Ok((listener.into(), fs::metadata(&path)?.ino()))
+}
 
 impl Listener {
-    /// The lock shows that a socket already there is a dead daemon's.
-    pub fn bind(paths: &Paths, _: &Lock) -> Result<Self> {
-        let path = paths.socket();
-        let _ = fs::remove_file(&path);
-        let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-        Ok(Self(listener))
+    pub fn bind(lock: &Lock) -> Result<Self> {
+        bind(lock).map(|(socket, inode)| Self { socket: watch::Sender::new(socket), inode })
+    }
+
+    /// Makes the socket again if it has been removed.
+    pub fn restore(&mut self, lock: &Lock) -> Result<()> {
+        if fs::metadata(lock.paths.socket()).ok().is_none_or(|found| found.ino() != self.inode) {
+            let (socket, inode) = bind(lock)?;
+            self.socket.send_replace(socket);
+            self.inode = inode;
+        }
+        Ok(())
     }
 
     /// `handle` may block.
-    pub async fn serve(self, handle: impl Fn(Request) -> Result<serde_json::Value> + Clone + Send + 'static) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(permit) = room.clone().acquire_owned().await {
-            let Ok((mut stream, _)) = self.0.accept().await else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let handle = handle.clone();
-            tokio::spawn(async move {
-                let answer = async {
-                    let request = read(&mut stream).await?;
-                    tokio::task::spawn_blocking(move || handle(request)).await?
+    pub fn serve<Handle>(&self, handle: Handle) -> impl Future<Output = ()> + use<Handle>
+    where
+        Handle: Fn(Request) -> Result<Answer> + Clone + Send + 'static,
+    {
+        let (mut sockets, turns) = (self.socket.subscribe(), Arc::new(Semaphore::new(MAX_CHANGING)));
+        async move {
+            let mut unread = Connections::default();
+            loop {
+                let socket = sockets.borrow_and_update().clone();
+                let accepted = tokio::select! {
+                    accepted = socket.accept() => accepted,
+                    Ok(()) = sockets.changed() => continue,
                 };
-                let reply = match answer.await {
-                    Ok(answer) => Reply::Ok(answer),
-                    Err(error) if error.is::<Invalid>() => Reply::Invalid(format!("{error:#}")),
-                    Err(error) => Reply::Failed(format!("{error:#}")),
+                let (handle, turns) = (handle.clone(), turns.clone());
+                let serve = |(mut stream, _)| async move {
+                    let request = read(&mut stream).await;
+                    // In a task of its own, so that it is never closed to make room.
+                    tokio::spawn(reply(stream, request, handle, turns));
                 };
-                let line = serde_json::to_string(&reply).unwrap_or_default() + "\n";
-                let _ = timeout(TIMEOUT, stream.write_all(line.as_bytes())).await;
-                drop(permit);
-            });
+                unread.admit(accepted.map(serve)).await;
+            }
         }
     }
 }
@@ -65,6 +90,27 @@ async fn read(stream: &mut UnixStream) -> Result<Request> {
     let mut line = Vec::new();
     let mut reader = BufReader::new(stream.take(MAX_REQUEST));
     timeout(TIMEOUT, reader.read_until(b'\n', &mut line)).await.context("the request took too long")??;
-    ensure!((line.len() as u64) < MAX_REQUEST, "the request is longer than {MAX_REQUEST} bytes");
-    serde_json::from_slice(&line).context("the daemon does not know this request: it may be an older version")
+    ensure!((line.len() as u64) < MAX_REQUEST, "the request is longer than {} MiB", MAX_REQUEST >> 20);
+    // A long one would hold up the gate's connections on this thread.
+    let request = tokio::task::spawn_blocking(move || serde_json::from_slice(&line)).await?;
+    request.context("the daemon does not know this request: it may be an older version")
+}
+
+async fn reply(
+    mut stream: UnixStream,
+    request: Result<Request>,
+    handle: impl FnOnce(Request) -> Result<Answer> + Send + 'static,
+    turns: Arc<Semaphore>,
+) {
+    let answer = async {
+        let request = request?;
+        let _turn = if request.only_reads() { None } else { Some(turns.acquire().await?) };
+        tokio::task::spawn_blocking(move || handle(request)).await?
+    };
+    let mut line = answer.await.map(|Answer(line)| line).unwrap_or_else(|error| {
+        let refusal = if error.is::<Invalid>() { Reply::<()>::Invalid } else { Reply::Failed };
+        serde_json::to_vec(&refusal(format!("{error:#}"))).unwrap_or_default()
+    });
+    line.push(b'\n');
+    let _ = timeout(TIMEOUT, stream.write_all(&line)).await;
 }

@@ -4,103 +4,96 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use ratelimit_common::{
-    address::Family,
+    address::{Client, Family},
     layout,
     limit::{Limit, Request},
 };
 
-use super::{Core, book::Kind};
+use super::{ban_commands::time_left, bans::listing, handles::Daemon};
 use crate::{
     config::{Limits, Match},
     control::Report,
-    kernel::{self, Limiter},
+    kernel::{self, Handle},
     observe::{Listing, Offender},
-    policy::{Meter, describe},
+    policy::{Meter, Policy, describe},
     units::{Period, Prefix},
 };
 
-fn time_left(entry: &Listing) -> String {
-    let length = |seconds| format!("for another {}", Period(std::time::Duration::from_secs(seconds)));
-    entry.expires_in_seconds.map_or("until that is lifted".into(), length)
+fn terms(entry: &Listing) -> String {
+    format!("{} ({})", time_left(entry.expires_in_seconds), entry.origin())
 }
 
-impl Core {
-    pub(super) fn explain(&self, ip: IpAddr) -> Result<Report> {
-        let config = &self.settings.policy.config;
-        let source = Prefix::from(ip);
-        let ban = self.book.covering(Kind::Ban, source);
-        let (refused, rules_follow) = match self.limiter {
+impl Daemon {
+    pub fn explain(&self, ip: IpAddr) -> Result<Report> {
+        let in_force = self.enforcer.view();
+        let (config, source) = (in_force.settings.config(), Prefix::from(ip));
+        let [allowed, ban, dry_run_ban] = self.bans.call(move |bans| {
+            let bans = bans.refresh();
+            let ban = |dry_run| source.spellings().find_map(|source| bans.table.ban_covering(source, dry_run));
+            let allowed = source.spellings().find_map(|source| bans.allowed(source));
+            [allowed, ban(false), ban(true)].map(|found| found.as_ref().map(listing))
+        })?;
+        let (refused, rules_follow) = match in_force.limiter {
             Some(_) => ("dropped", " The first of these that matches a packet decides it:"),
             None => ("refused", ""),
         };
         let mut lines = Vec::new();
         if let Some(entry) = config.allow.entry_for(ip) {
             lines.push(format!("{ip} passes: it is allowed by the list entry {entry}"));
-        } else if let Some(entry) = self.book.covering(Kind::Allow, source) {
-            lines.push(format!("{ip} passes: {} is allowed {}", entry.source, time_left(&entry)));
+        } else if let Some(entry) = allowed {
+            lines.push(format!("{ip} passes: {} is allowed {}", entry.source, terms(&entry)));
         } else if let Some(entry) = config.deny.entry_for(ip) {
             lines.push(format!("{ip} is {refused}: it is denied by the list entry {entry}"));
-        } else if let Some(entry) =
-            ban.as_ref().filter(|entry| !entry.reason.ends_with("(dry run)") || config.process.dry_run)
-        {
-            lines.push(format!(
-                "{ip} is {refused}: {} is banned {} ({})",
-                entry.source,
-                time_left(entry),
-                entry.reason
-            ));
+        } else if let Some(entry) = ban.or(dry_run_ban.clone().filter(|_| config.process.dry_run)) {
+            lines.push(format!("{ip} is {refused}: {} is banned {}", entry.source, terms(&entry)));
         } else {
             let but = if self.gate.is_some() { ", unless a gate rule below says so" } else { "" };
             lines.push(format!("{ip} is in no list and under no ban{but}.{rules_follow}"));
-            self.explain_rules(ip, &mut lines)?;
+            if let Some(limiter) = &in_force.limiter {
+                lines.extend(rules(&in_force.settings.policy, limiter, ip, dry_run_ban)?);
+            }
         }
         // A flooding source's bucket is often caught with the one token that it has just been given.
-        let offenders = self.limiter.as_ref().map(|limiter| self.offenders.worst(limiter)).transpose()?;
-        let recent =
-            offenders.into_iter().flatten().find(|each| each.source.covers(ip) && each.dropped_per_second > 0.0);
+        let is_it = |each: &Offender| source.spellings().any(|source| each.source.covers(source));
+        let recent = self.worst_sources()?.into_iter().find(|each| is_it(each) && each.dropped_per_second > 0.0);
         lines.extend(recent.map(|Offender { source, dropped_per_second, reason, .. }| {
             format!("In the last few seconds, {dropped_per_second:.1} packets a second from {source} were refused, mostly as {reason}.")
         }));
-        lines.extend(self.explain_gate(ip));
+        lines.extend(self.gate.iter().flat_map(|gate| gate.explain(ip)));
         lines.extend(config.process.dry_run.then(|| "This is a dry run, so every packet passes all the same.".into()));
         Ok(Report { lines, warnings: Vec::new() })
     }
-
-    fn explain_rules(&self, ip: IpAddr, lines: &mut Vec<String>) -> Result<()> {
-        let Some(limiter) = &self.limiter else { return Ok(()) };
-        lines.extend(
-            self.settings.policy.config.spare_established.then(|| "  packets of established connections pass".into()),
-        );
-        for (rule, record) in self.settings.policy.rules.iter().zip(&limiter.slots().records) {
-            if rule.matches.from.as_ref().is_some_and(|from| !from.covers(Prefix::from(ip))) {
-                continue;
-            }
-            lines.push(format!("  {}", describe::rule(rule, limiter.largest_packet())));
-            if let Some(entry) = rule.matches.from.as_ref().and_then(|from| from.entry_for(ip)) {
-                lines.push(format!("    it is covered by {entry}"));
-            }
-            if let Some(limits) = rule.limits() {
-                lines.extend(budgets(limiter, limits, record, ip)?.into_iter().map(|line| format!("    {line}")));
-            }
-            if rule.dry_run {
-                let trial = self.book.covering(Kind::Ban, ip.into());
-                lines.extend(
-                    trial.map(|ban| format!("    {} would be banned {} ({})", ban.source, time_left(&ban), ban.reason)),
-                );
-                lines.push("    this rule is a dry run, so its packets pass all the same".into());
-            }
-            if (Match { from: None, ..rule.matches.clone() }) == Match::default() {
-                return Ok(());
-            }
-        }
-        lines.push("  no rule: the packet passes".into());
-        Ok(())
-    }
 }
 
-fn budgets(limiter: &Limiter, limits: &Limits, record: &layout::Rule, ip: IpAddr) -> Result<Vec<String>> {
+fn rules(policy: &Policy, limiter: &Handle, ip: IpAddr, dry_run_ban: Option<Listing>) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    lines.extend(policy.config.spare_established.then(|| "  packets of established connections pass".into()));
+    for (rule, record) in policy.rules.iter().zip(&limiter.slots().records) {
+        let entry = rule.matches.from.as_ref().map(|from| from.entry_for(ip));
+        if entry == Some(None) {
+            continue;
+        }
+        lines.push(format!("  {}", describe::rule(rule, limiter.largest_packet())));
+        lines.extend(entry.flatten().map(|entry| format!("    it is covered by {entry}")));
+        if let Some(limits) = rule.limits() {
+            lines.extend(budgets(limiter, limits, record, ip)?.into_iter().map(|line| format!("    {line}")));
+        }
+        if rule.dry_run {
+            lines.extend(dry_run_ban.iter().map(|ban| format!("    {} would be banned {}", ban.source, terms(ban))));
+            lines.push("    this rule is a dry run, so its packets pass all the same".into());
+        }
+        if (Match { from: None, ..rule.matches.clone() }) == Match::default() {
+            return Ok(lines);
+        }
+    }
+    lines.push("  no rule: the packet passes".into());
+    Ok(lines)
+}
+
+fn budgets(limiter: &Handle, limits: &Limits, record: &layout::Rule, ip: IpAddr) -> Result<Vec<String>> {
     let now = kernel::now();
-    let bucket = Prefix::new(ip, *Family::of(ip).pick(&limits.prefix_lengths));
+    let client = Client::from(ip).ip();
+    let bucket = Prefix::new(client, *Family::of(client).pick(&limits.prefix_lengths));
     let own = limiter.source_meter(record, ip)?;
     let mut lines = Vec::new();
     if own.is_none() && limiter.state().is_defending(now) {

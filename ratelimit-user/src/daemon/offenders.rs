@@ -1,12 +1,20 @@
-//! Turns the kernel's running counts of refusals into the worst sources of the moment.
+//! The task that turns the kernel's running counts of refusals into the worst sources of the moment.
 
-use std::collections::{HashMap, VecDeque};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use ratelimit_common::Reason;
 
+use super::{
+    enforcer::Enforcer,
+    task::{Complaint, Task, Worker},
+};
 use crate::{
-    kernel::{self, Limiter},
+    kernel::{self, Handle},
     observe::Offender,
     units::Prefix,
 };
@@ -15,34 +23,60 @@ use crate::{
 const READINGS: usize = 3;
 const MAX_SHOWN: usize = 100;
 
-type Counts = HashMap<(Prefix, Reason, u32), u64>;
-
 #[derive(Default)]
-pub struct Offenders {
-    /// Each with its time, oldest first.
-    readings: VecDeque<(u64, Counts)>,
+pub struct Reading {
+    time: u64,
+    counts: HashMap<(Prefix, Reason, u32), u64>,
 }
 
-fn read(limiter: &Limiter) -> Result<Counts> {
-    Ok(limiter.offenders()?.into_iter().map(|(source, reason, slot, count)| ((source, reason, slot), count)).collect())
+pub struct Offenders {
+    enforcer: Task<Enforcer>,
+    /// Oldest first.
+    readings: VecDeque<Arc<Reading>>,
+    complaint: Complaint,
 }
 
 impl Offenders {
-    pub fn take_reading(&mut self, limiter: &Limiter) -> Result<()> {
-        if self.readings.len() == READINGS {
+    pub fn new(enforcer: Task<Enforcer>) -> Self {
+        Self { enforcer, readings: VecDeque::new(), complaint: Complaint::default() }
+    }
+}
+
+impl Worker for Offenders {
+    const NAME: &str = "offenders";
+    const TICK: Duration = Duration::from_secs(1);
+    /// The oldest.
+    type View = Reading;
+
+    fn tick(&mut self) {
+        let Some(reading) = self.enforcer.view().limiter.as_ref().map(Reading::take) else { return };
+        self.complaint.note(reading.map(|reading| self.readings.push_back(reading.into())));
+        if self.readings.len() > READINGS {
             self.readings.pop_front();
         }
-        self.readings.push_back((kernel::now(), read(limiter)?));
-        Ok(())
     }
 
-    pub fn worst(&self, limiter: &Limiter) -> Result<Vec<Offender>> {
-        let oldest = self.readings.front();
-        let seconds = oldest.map_or(1.0, |(time, _)| ((kernel::now() - time) as f64 / 1e9).max(1.0));
-        let mut parts: Vec<_> = read(limiter)?
+    fn view(&self) -> Arc<Reading> {
+        self.readings.front().cloned().unwrap_or_else(|| Reading { time: kernel::now(), ..Reading::default() }.into())
+    }
+}
+
+impl Reading {
+    fn take(limiter: &Handle) -> Result<Self> {
+        let counts =
+            limiter.offenders()?.into_iter().map(|(source, reason, slot, count)| ((source, reason, slot), count));
+        Ok(Self { time: kernel::now(), counts: counts.collect() })
+    }
+
+    /// From then until now, worst first.
+    pub fn worst_since(&self, limiter: &Handle) -> Result<Vec<Offender>> {
+        let now = Self::take(limiter)?;
+        let seconds = ((now.time - self.time) as f64 / 1e9).max(1.0);
+        let mut parts: Vec<_> = now
+            .counts
             .into_iter()
             .map(|(key, count)| {
-                let before = oldest.and_then(|(_, counts)| counts.get(&key)).copied().unwrap_or(0);
+                let before = self.counts.get(&key).copied().unwrap_or(0);
                 // A lower count is that of an entry that was evicted and made again.
                 (key, count.checked_sub(before).unwrap_or(count), count)
             })

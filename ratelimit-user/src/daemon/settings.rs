@@ -31,18 +31,18 @@ impl Settings {
         &self.policy.config
     }
 
-    pub(super) fn is_gate_alone(&self) -> bool {
+    pub fn is_gate_alone(&self) -> bool {
         self.gate.is_some() && self.config().interfaces.is_empty()
     }
 
     /// A gate alone needs no root, and without root it keeps to its user's folders.
-    pub(super) fn paths(&self) -> Paths {
+    pub fn paths(&self) -> Paths {
         let instance = &self.config().process.instance;
         Paths::user(instance).filter(|_| self.is_gate_alone()).unwrap_or_else(|| Paths::system(instance))
     }
 
     /// Refuses to run, or reload to, a config that does nothing: its user believes that they are protected.
-    pub(super) fn check_purpose(&self) -> Result<(), Invalid> {
+    pub fn check_purpose(&self) -> Result<(), Invalid> {
         let config = self.config();
         let fault = match config.rules.first() {
             None if self.is_gate_alone() => return Ok(()),
@@ -62,7 +62,7 @@ impl Settings {
     }
 
     /// Makes these the successor of `old`, or says why only a restart can.
-    pub(super) fn follow(&mut self, old: &Self) -> Result<(), Invalid> {
+    pub fn follow(&mut self, old: &Self) -> Result<(), Invalid> {
         let listen = |settings: &Self| settings.gate.as_ref().map(|gate| gate.listen);
         let mut keys = old.config().needs_restart(self.config());
         keys.extend((listen(old) != listen(self)).then_some("whether or where the gate listens"));
@@ -78,7 +78,7 @@ impl Settings {
     }
 
     /// As `set` leaves them, with the changed rule in words. A packet rule goes before a gate rule of the same name.
-    pub(super) fn retuned(
+    pub fn retuned(
         &self,
         name: Option<&str>,
         rate: Option<Rate>,
@@ -122,7 +122,7 @@ impl Settings {
         warnings
     }
 
-    pub(super) fn report(&self, ssh_ports: &[u16], largest_packet: u32) -> Report {
+    pub fn report(&self, ssh_ports: &[u16], largest_packet: u32) -> Report {
         Report {
             lines: self.describe(Some(ssh_ports), largest_packet),
             warnings: self.warnings(ssh_ports, largest_packet),

@@ -1,30 +1,33 @@
-//! Takes a snapshot.
+//! Takes a snapshot, from the tasks' views and the kernel's counters. It waits for no task that is busy.
+
+use std::time::Duration;
 
 use anyhow::Result;
 use ratelimit_common::{Reason, Verdict, layout::NO_RULE_SLOT, tally::Count};
 
-use super::{Daemon, Snapshot, Top, snapshot};
+use super::{
+    bans::listing,
+    handles::Daemon,
+    snapshot::{self, Snapshot, Top},
+};
 use crate::{
     config::{Effect, Rule},
-    kernel::{self, Limiter},
-    observe::{Counter, Defence, Lists, Sources, Totals},
+    kernel::{self, Handle},
+    observe::{Counter, Defence, Lists, Offender, Sources, Totals},
     policy::{Policy, describe},
 };
 
-/// Of bans and allow entries, in answers that are asked for often.
-const MAX_LISTED: usize = 100;
+/// For the bans that rules have started since the last tick. Those of commands are in the view already.
+const PATIENCE: Duration = Duration::from_millis(15);
 
 impl Daemon {
-    pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        let mut core = self.core();
-        let core = core.refreshed()?;
-        let (config, now) = (&core.settings.policy.config, kernel::now());
-        let counters = core
-            .limiter
-            .as_ref()
-            .map(|limiter| counters(limiter, &core.settings.policy))
-            .transpose()?
-            .unwrap_or_default();
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        if self.bans.busy.elapsed() < PATIENCE {
+            self.bans.call_within(PATIENCE, |bans| _ = bans.refresh());
+        }
+        let (in_force, bans, now) = (self.enforcer.view(), self.bans.view(), kernel::now());
+        let (policy, config) = (&in_force.settings.policy, in_force.settings.config());
+        let counters = in_force.limiter.as_ref().map_or(Ok(Vec::new()), |limiter| counters(limiter, policy))?;
         let (packets, bytes) = totals(&counters);
         let mut snapshot = Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -34,28 +37,28 @@ impl Daemon {
             dry_run: config.process.dry_run,
             packets,
             bytes,
-            rules: core.settings.policy.rules.iter().map(|each| rule(each, core.largest_packet(), &counters)).collect(),
+            rules: policy.rules.iter().map(|each| rule(each, in_force.largest_packet(), &counters)).collect(),
             counters,
-            bans: core.book.counts(),
+            bans: bans.counts,
             lists: Lists {
-                allow_entries: (config.allow.entries() + core.book.allowed().count()) as u64,
+                allow_entries: (config.allow.entries() + bans.allowed_count) as u64,
                 deny_entries: config.deny.entries() as u64,
-                allowed: core.book.allowed().take(MAX_LISTED).collect(),
+                allowed: bans.allowed.iter().map(listing).collect(),
             },
-            reloads: core.reloads.clone(),
-            parts: snapshot::Parts { gate: None, cluster: core.fleet.as_ref().map(|fleet| fleet.cluster.status()) },
+            reloads: in_force.reloads.clone(),
+            store: self.storage.status(),
+            parts: snapshot::Parts { gate: None, cluster: self.cluster.as_ref().map(|cluster| cluster.status()) },
             ..Snapshot::default()
         };
-        if let Some((gate, rules)) = core.gate.as_ref().map(|gate| gate.snapshot()) {
+        if let Some((gate, rules)) = self.gate.as_ref().map(|gate| gate.snapshot()) {
             snapshot.parts.gate = Some(gate);
             snapshot.rules.extend(rules);
         }
-        if let Some(limiter) = &core.limiter {
+        if let Some(limiter) = &in_force.limiter {
             let (state, capacity) = (limiter.state(), config.process.max_sources.into());
             snapshot.pinned = limiter.is_pinned();
             snapshot.interfaces = limiter.interfaces();
-            snapshot.sources =
-                Sources { tracked: limiter.tracked(core.settings.policy.sizes()).min(capacity), capacity };
+            snapshot.sources = Sources { tracked: limiter.tracked(policy.sizes()).min(capacity), capacity };
             snapshot.defence = Defence { active: state.is_defending(now), new_sources: config.new_sources };
             (snapshot.bans.started, snapshot.bans.missed) =
                 (state.bans_started.word.get(), state.bans_missed.word.get());
@@ -63,16 +66,18 @@ impl Daemon {
         Ok(snapshot)
     }
 
-    pub(super) fn top(&self) -> Result<Top> {
-        let status = self.snapshot()?;
-        let core = self.core();
-        let sources =
-            core.limiter.as_ref().map(|limiter| core.offenders.worst(limiter)).transpose()?.unwrap_or_default();
-        Ok(Top { sources, bans: core.book.bans().take(MAX_LISTED).collect(), status })
+    pub fn top(&self) -> Result<Top> {
+        let (status, sources) = (self.snapshot()?, self.worst_sources()?);
+        Ok(Top { sources, bans: self.bans.view().bans.iter().map(listing).collect(), status })
+    }
+
+    pub fn worst_sources(&self) -> Result<Vec<Offender>> {
+        let limiter = &self.enforcer.view().limiter;
+        limiter.as_ref().map_or(Ok(Vec::new()), |limiter| self.offenders.view().worst_since(limiter))
     }
 }
 
-pub fn counters(limiter: &Limiter, policy: &Policy) -> Result<Vec<Counter>> {
+pub fn counters(limiter: &Handle, policy: &Policy) -> Result<Vec<Counter>> {
     let slots = limiter.slots();
     let interfaces = limiter.interfaces();
     let mut counts = limiter.counts()?;

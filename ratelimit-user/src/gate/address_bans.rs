@@ -1,74 +1,47 @@
 //! The gate's copy of the daemon's bans and allow entries.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    net::IpAddr,
+use std::net::IpAddr;
+
+use ratelimit_common::ban::Ban;
+
+use crate::{
+    bans::Ends,
+    units::{Prefix, PrefixMap},
 };
 
-use ratelimit_common::{
-    address::{Client, Family},
-    ban::Ban,
-};
-
-use crate::units::Prefix;
-
 #[derive(Default)]
-struct Timed {
-    until: HashMap<Prefix, u64>,
-    /// Those in use, so that a lookup tries no others.
-    lengths: BTreeSet<(Family, u8)>,
-}
-
-impl Timed {
-    fn insert(&mut self, source: Prefix, until: u64) {
-        self.lengths.insert((source.family(), source.length()));
-        self.until.entry(source).and_modify(|known| *known = until.max(*known)).or_insert(until);
-    }
-
-    fn left(&self, ip: IpAddr, now: u64) -> u64 {
-        let until = |ip: IpAddr| {
-            let lengths = self.lengths.iter().filter(|(family, _)| *family == Family::of(ip));
-            lengths.filter_map(|&(_, length)| self.until.get(&Prefix::new(ip, length))).max()
-        };
-        let until = until(ip).max(until(Client::from(ip).ip()));
-        until.map_or(0, |until| until.saturating_sub(now))
-    }
-}
-
-#[derive(Default)]
-pub struct AddressBans {
-    /// The book's, when this was copied from it.
-    pub(super) revision: Option<u64>,
-    allowed: Timed,
-    banned: Timed,
-    /// Each source's last automatic ban, which its next one doubles.
-    pub(super) history: HashMap<Prefix, Ban>,
-}
+pub struct AddressBans(PrefixMap<Ends>);
 
 impl AddressBans {
-    pub fn as_of(revision: u64) -> Self {
-        Self { revision: Some(revision), ..Self::default() }
-    }
-
-    pub fn allow(&mut self, source: Prefix, until: u64) {
-        self.allowed.insert(source, until);
-    }
-
-    pub fn ban(&mut self, source: Prefix, until: u64) {
-        self.banned.insert(source, until);
+    pub fn set(&mut self, source: Prefix, ends: Ends) {
+        if ends == Ends::default() {
+            self.0.remove(source)
+        } else {
+            self.0.insert(source, ends)
+        };
     }
 
     pub fn ban_automatically(&mut self, source: Prefix, ban: Ban) {
-        self.ban(source, ban.until);
-        self.history.insert(source, ban);
+        self.set(source, Ends { automatic: Some(ban), ..self.0.get(source).copied().unwrap_or_default() });
     }
 
-    pub(super) fn allows(&self, ip: IpAddr, now: u64) -> bool {
-        self.allowed.left(ip, now) > 0
+    /// The source's last automatic ban, which its next one doubles.
+    pub fn last_automatic(&self, source: Prefix) -> Option<Ban> {
+        self.0.get(source)?.automatic
+    }
+
+    fn covering(&self, ip: IpAddr) -> impl Iterator<Item = &Ends> {
+        let spellings = (!self.0.is_empty()).then(|| Prefix::from(ip).spellings()).into_iter().flatten();
+        spellings.flat_map(|source| self.0.covering(source)).map(|(_, ends)| ends)
+    }
+
+    pub fn allows(&self, ip: IpAddr, now: u64) -> bool {
+        self.covering(ip).any(|ends| now < ends.allowed_until)
     }
 
     /// Zero if it is under no ban.
-    pub(super) fn ban_left(&self, ip: IpAddr, now: u64) -> u64 {
-        self.banned.left(ip, now)
+    pub fn ban_left(&self, ip: IpAddr, now: u64) -> u64 {
+        let until = |ends: &Ends| ends.banned_until.max(ends.automatic.map_or(0, |ban| ban.until));
+        self.covering(ip).map(until).max().unwrap_or(0).saturating_sub(now)
     }
 }

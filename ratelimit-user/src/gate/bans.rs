@@ -1,18 +1,18 @@
-//! How the gate's bans start, are listed and lifted, and travel to the book and the cluster.
+//! How the gate's bans start, are listed and lifted, and travel to the ban table and the cluster.
 //!
-//! A ban of an address as a whole belongs to the daemon's book. Any other belongs to the rule that started it.
+//! A ban of an address as a whole belongs to the daemon's ban table. Any other belongs to the rule that started it.
 
 use std::sync::Arc;
 
 use ratelimit_common::ban::{Ban, BanPolicy, MAX_BANS};
 
 use super::{
-    address_bans::AddressBans,
     budgets::RuleBan,
     descriptors::Descriptor,
     state::{Gate, NewBan, State},
 };
 use crate::{
+    bans::Ends,
     observe::Listing,
     policy::requests::{Digest, KeyBan, KeyNews},
     units::Prefix,
@@ -40,7 +40,7 @@ impl State {
             && !rule.dry_run
             && self.new_bans.len() < MAX_BANS
         {
-            let ban = policy.next(self.address_bans.history.get(&source).copied(), now, 0);
+            let ban = policy.next(self.address_bans.last_automatic(source), now, 0);
             self.address_bans.ban_automatically(source, ban);
             self.new_bans.push((source, ban, rule.name.clone()));
             return (ban.length_ns, None);
@@ -54,19 +54,18 @@ impl State {
 }
 
 impl Gate {
-    /// They stay in force here until the next `set_standing`.
+    /// They stay in force here until `follow_bans` says otherwise.
     pub fn take_new_bans(&self) -> Vec<NewBan> {
         std::mem::take(&mut self.state().0.new_bans)
     }
 
-    pub fn standing_revision(&self) -> Option<u64> {
-        self.state().0.address_bans.revision
-    }
-
-    pub fn set_standing(&self, mut address_bans: AddressBans) {
-        let (mut state, _) = self.state();
-        state.new_bans.iter().for_each(|&(source, ban, _)| address_bans.ban_automatically(source, ban));
-        std::mem::swap(&mut state.address_bans, &mut address_bans);
+    /// Takes in what the ban table has for these sources, a few at a time so that no request waits long.
+    pub fn follow_bans(&self, changes: impl IntoIterator<Item = (Prefix, Ends)>) {
+        for some in Vec::from_iter(changes).chunks(256) {
+            let State { address_bans, new_bans, .. } = &mut *self.state().0;
+            some.iter().for_each(|&(source, ends)| address_bans.set(source, ends));
+            new_bans.iter().for_each(|&(source, ban, _)| address_bans.ban_automatically(source, ban));
+        }
     }
 
     /// The running bans that the cluster should know of.
@@ -78,32 +77,32 @@ impl Gate {
 
     /// The running bans of addresses that hold under one rule.
     pub fn rule_bans(&self) -> Vec<Listing> {
+        self.rule_bans_where(|_| true).into_iter().map(|(.., listing)| listing).collect()
+    }
+
+    fn rule_bans_where(&self, wanted: impl Fn(Prefix) -> bool) -> Vec<(Arc<str>, Digest, Listing)> {
         let (state, now) = self.state();
         let mut listed = Vec::new();
         for (name, budgets) in &state.rules {
             let reach = if budgets.rule.dry_run { "dry run" } else { "that rule only" };
-            listed.extend(budgets.running_bans(now).filter_map(|(_, each)| {
-                Some(Listing {
-                    source: each.address?,
+            listed.extend(budgets.running_bans(now).filter_map(|(key, each)| {
+                let listing = Listing {
+                    source: each.address.filter(|&address| wanted(address))?,
                     expires_in_seconds: Some((each.ban.until - now).div_ceil(1_000_000_000)),
                     reason: format!("gate rule {name} ({reach})"),
-                })
+                    owner: None,
+                    comment: None,
+                };
+                Some((name.clone(), key, listing))
             }));
         }
         listed
     }
 
-    /// Lifts those of `rule_bans` that overlap `source`, and returns them.
-    pub fn lift_addresses(&self, source: Prefix) -> Vec<Prefix> {
-        let mut within = Vec::new();
-        let (state, now) = self.state();
-        for (name, budgets) in &state.rules {
-            let addresses =
-                budgets.running_bans(now).filter_map(|(key, each)| Some((name.clone(), key, each.address?)));
-            within.extend(addresses.filter(|&(.., address)| source.overlaps(address)));
-        }
-        drop(state);
-        within.into_iter().filter(|(rule, key, _)| self.lift(rule, *key)).map(|(.., address)| address).collect()
+    /// Lifts those of `rule_bans` whose address is wanted, and returns them.
+    pub fn lift_addresses(&self, wanted: impl Fn(Prefix) -> bool) -> Vec<Listing> {
+        let found = self.rule_bans_where(wanted).into_iter();
+        found.filter(|(rule, key, _)| self.lift(rule, *key)).map(|(.., listing)| listing).collect()
     }
 
     /// Lifts and forgives a ban under one rule, on every node. Says whether one was running here.

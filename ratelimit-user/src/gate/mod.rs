@@ -25,7 +25,6 @@ mod tests;
 mod token;
 
 pub use self::{
-    address_bans::AddressBans,
     config::Section,
     server::{listen, serve},
     state::Gate,

@@ -27,7 +27,7 @@ pub type NewBan = (Prefix, Ban, Arc<str>);
 
 pub struct Gate {
     address: SocketAddr,
-    /// Nanoseconds, on the clock that the book's bans use.
+    /// Nanoseconds, on the clock that the ban table uses.
     clock: Box<dyn Fn() -> u64 + Send + Sync>,
     /// Apart from the state, so that parsing, hashing and signatures hold no lock.
     settings: RwLock<Arc<Settings>>,
@@ -43,7 +43,7 @@ pub struct Gate {
 pub(super) struct State {
     pub rules: BTreeMap<Arc<str>, Budgets>,
     pub address_bans: AddressBans,
-    /// Bans of addresses that the book has yet to take.
+    /// Bans of addresses that the ban table has yet to take.
     pub new_bans: Vec<NewBan>,
     pub requests: Requests,
 }

@@ -1,19 +1,17 @@
 //! A policy's way into the kernel: through the maps alone if it can, or else as new programs.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
 use ratelimit_common::{
-    Verdict,
-    layout::{Features, NO_RULE_SLOT, ProgramConfig, RuleBanks},
+    layout::{Features, ProgramConfig, RuleBanks},
     tables::Row,
-    tally::Count,
 };
 
 use super::{
-    Bans,
-    map::{Kind, Map},
-    maps::{self, Maps},
+    automatic_bans::AutomaticBans,
+    map::{self, Kind, Map},
+    maps::Maps,
     program::Program,
     sys::{Mapped, wait_for_packets_in_flight},
     tallies::Tallies,
@@ -34,8 +32,7 @@ impl Generation {
         let mut config = self.config;
         config.features.set(Features::RAW_IP, raw_ip);
         config.is_plain = config.features.are_plain().into();
-        let own =
-            [("ROWS", self.rows.fd()), (".bss.rules", self.rules.map.fd.as_fd()), ("TALLIES", tallies.current.fd())];
+        let own = [("ROWS", self.rows.fd()), (".bss.rules", self.rules.map.fd()), ("TALLIES", tallies.current.fd())];
         Program::load(&config, self.maps.all().map(|(_, name, fd)| (name, fd)).into_iter().chain(own), debug)
     }
 
@@ -49,6 +46,7 @@ pub struct DataPath {
     pub maps: Maps,
     pub slots: RuleSlots,
     pub running: Option<Generation>,
+    pub bans: AutomaticBans,
 }
 
 /// A policy whose maps are filled, and that nothing uses yet. Dropping it leaves the old one whole.
@@ -59,6 +57,12 @@ pub struct Primed {
 }
 
 impl DataPath {
+    pub fn new(maps: Maps, slots: RuleSlots) -> Self {
+        let bans = AutomaticBans::new(&maps);
+        bans.name_rules(&slots);
+        Self { maps, slots, running: None, bans }
+    }
+
     /// None if the running programs can enforce this policy too.
     pub fn stage(&self, policy: &Policy, config: ProgramConfig) -> Result<Option<Generation>> {
         let same =
@@ -68,9 +72,9 @@ impl DataPath {
         }
         let maps = self.maps.resized(policy.sizes())?;
         let rows =
-            Map::new(maps::create("rows", Kind::Array.shape(4, size_of::<Row>(), policy.tables.rows.len() as u32))?);
+            Map::new(map::create("rows", Kind::Array.shape(4, size_of::<Row>(), policy.tables.rows.len() as u32))?);
         rows.fill(&policy.tables.rows)?;
-        let rules = Mapped::new(maps::create("rules", Kind::Mappable.shape(4, size_of::<RuleBanks>(), 1))?)?;
+        let rules = Mapped::new(map::create("rules", Kind::Mappable.shape(4, size_of::<RuleBanks>(), 1))?)?;
         Ok(Some(Generation { config, tables: policy.tables.clone(), rows, rules, maps }))
     }
 
@@ -95,6 +99,7 @@ impl DataPath {
         if let Some(next) = &mut next {
             next.publish(&slots);
         }
+        self.bans.name_rules(&slots);
         Ok(Primed { next, slots, copied })
     }
 
@@ -118,15 +123,6 @@ impl DataPath {
             }
         }
         self.slots = slots;
-        self.bans().complete_filter();
-    }
-
-    pub fn bans(&self) -> Bans {
-        Bans::new(&self.maps)
-    }
-
-    /// Every counter of one interface that is not zero.
-    pub fn counts(&self, tallies: &Tallies) -> Result<Vec<(Verdict, Count)>> {
-        tallies.counts((0..self.slots.names.len() as u32).chain([NO_RULE_SLOT]))
+        self.bans.complete_filter();
     }
 }

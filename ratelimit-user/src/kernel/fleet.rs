@@ -9,13 +9,13 @@ use ratelimit_common::{
     limit::token_bucket,
 };
 
-use super::Limiter;
+use super::{clock, handle::Handle};
 use crate::units::Prefix;
 
-impl Limiter {
+impl Handle {
     /// What has been reported since the last call, by source and slot.
     pub fn take_reports(&self) -> Result<Vec<(Prefix, u32, u64)>> {
-        let reports = self.path.maps.reports.collect(true)?;
+        let reports = self.maps.reports.collect(true)?;
         Ok(reports.into_iter().map(|(source, spent)| (source.into(), source.tag, spent)).collect())
     }
 
@@ -23,9 +23,9 @@ impl Limiter {
     ///
     /// The entry is replaced whole, so what packets do to it between the two system calls is lost.
     pub fn impose_debt(&self, rule: &Rule, source: Prefix, tokens: u64) -> Result<()> {
-        let (buckets, key) = (&self.path.maps.buckets, source.family().pick(&rule.keying).key(source.ip().into()));
+        let (buckets, key) = (&self.maps.buckets, source.family().pick(&rule.keying).key(source.ip().into()));
         let Some(mut bucket) = buckets.get(&key)? else { return Ok(()) };
-        let owing = token_bucket::owing(&rule.limit, bucket[0], super::now(), tokens);
+        let owing = token_bucket::owing(&rule.limit, bucket[0], clock::now(), tokens);
         if std::mem::replace(&mut bucket[0], owing) != owing {
             buckets.put(&key, &bucket)?;
         }
@@ -38,7 +38,7 @@ impl Limiter {
             let ip = server.ip().to_canonical();
             Source::new(Family::of(ip), ip.into(), 128, server.port().into())
         };
-        let (peers, wanted) = (&self.path.maps.peers, Vec::from_iter(servers.iter().map(key)));
+        let (peers, wanted) = (&self.maps.peers, Vec::from_iter(servers.iter().map(key)));
         for (old, _) in peers.entries()?.iter().filter(|(old, _)| !wanted.contains(old)) {
             peers.remove(old)?;
         }

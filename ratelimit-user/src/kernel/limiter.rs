@@ -1,18 +1,18 @@
 //! The limiter on a host's interfaces: starting, taking over, changing and stopping it.
 
-mod ports;
-
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use ratelimit_common::{Verdict, layout::State, tally::Count};
-use tracing::warn;
+use tracing::{info, warn};
 
-use self::ports::Port;
 use super::{
-    Bans, Overrides,
+    attachments::{Attachment, Attachments},
+    automatic_bans::AutomaticBans,
+    clock,
     data_path::DataPath,
+    handle::Handle,
     link::Link,
+    manual_entries::ManualEntries,
     maps::Maps,
     network::{self, Interface},
     pins::{self, Pins},
@@ -20,15 +20,14 @@ use super::{
     tallies::Tallies,
 };
 use crate::{
-    config::{Instance, Mode},
-    observe,
+    config::Instance,
     policy::{Policy, RuleSlots, Site},
 };
 
 /// What is fixed for a daemon's life.
 pub struct Setup {
     pub instance: Instance,
-    pub mode: Mode,
+    pub dry_run: bool,
     pub debug: bool,
     pub deadline: Option<u64>,
 }
@@ -38,8 +37,8 @@ pub struct Limiter {
     pins: Option<Pins>,
     /// Whether the pins hold all that is in force.
     pinned: bool,
-    pub(super) path: DataPath,
-    ports: Vec<Port>,
+    path: DataPath,
+    attachments: Attachments,
     largest_packet: u32,
     /// Whether the pins were those of a dry run. None if there were none.
     pub inherited_dry_run: Option<bool>,
@@ -57,7 +56,7 @@ impl Limiter {
     /// What a daemon that is gone has left, if anything, to read its bans from.
     pub fn orphan(instance: &Instance) -> Result<Option<Self>> {
         let pins = Pins::at(instance);
-        let setup = Setup { instance: instance.clone(), mode: Mode::Auto, debug: false, deadline: None };
+        let setup = Setup { instance: instance.clone(), dry_run: false, debug: false, deadline: None };
         pins.manifest()?.map(|_| Self::from_pins(setup, Some(pins))).transpose()
     }
 
@@ -65,37 +64,46 @@ impl Limiter {
         let manifest = pins.as_ref().map(Pins::manifest).transpose()?.flatten();
         let inherited_dry_run = manifest.as_ref().map(|manifest| manifest.dry_run);
         let slots = manifest.map_or_else(RuleSlots::default, |manifest| manifest.slots);
-        let path = DataPath { maps: Maps::open(pins.as_ref())?, slots, running: None };
+        let path = DataPath::new(Maps::open(pins.as_ref())?, slots);
 
-        let mut ports = Vec::new();
+        let mut attachments = Vec::new();
         if let Some(pins) = &pins {
-            let port = |name: String, link| {
-                anyhow::Ok(Port { tallies: Tallies::open(Some(pins), &name)?, name, link, refusal: None })
+            let attachment = |name: String, link| {
+                anyhow::Ok(Attachment { tallies: Tallies::open(Some(pins), &name)?, name, link, refusal: None })
             };
+            pins.finish_renaming()?;
             for name in pins.interfaces()? {
-                ports.push(port(name, None)?);
+                attachments.push(attachment(name, None)?);
             }
             for interface in network::interfaces()? {
                 let Some(link) = Link::inherit(pins, &interface)? else { continue };
-                match ports.iter_mut().find(|port| interface.is_called(&port.name)) {
-                    Some(port) => port.link = Some(link),
+                match attachments.iter_mut().find(|attachment| interface.is_called(&attachment.name)) {
+                    Some(attachment) => attachment.link = Some(link),
                     // It has been renamed since.
-                    None => ports.push(port(interface.name, Some(link))?),
+                    None => attachments.push(attachment(interface.name, Some(link))?),
                 }
             }
         }
-        Ok(Self { setup, pins, pinned: false, path, ports, largest_packet: 0, inherited_dry_run })
+        Ok(Self {
+            setup,
+            pins,
+            pinned: false,
+            path,
+            attachments: Attachments(attachments),
+            largest_packet: 0,
+            inherited_dry_run,
+        })
     }
 
     /// Puts a policy in force on its interfaces, or fails and leaves the old one whole.
     pub fn enforce(&mut self, policy: &Policy, ssh_ports: &[u16]) -> Result<()> {
         let (names, present) = (&policy.config.interfaces, network::interfaces()?);
-        let mut steps = self.steps(names, &present)?;
+        let mut steps = self.attachments.steps(&policy.config, &present, self.path.running.is_some())?;
         let largest_packet = largest_mtu(present.iter().filter(|each| names.iter().any(|name| each.is_called(name))));
         let site = Site {
             ssh_ports: ssh_ports.into(),
             largest_packet,
-            tick_ns: super::tick_ns(),
+            tick_ns: clock::tick_ns(),
             deadline: self.setup.deadline,
         };
         let next = self.path.stage(policy, policy.program_config(&site, self.path.slots.secret))?;
@@ -106,134 +114,145 @@ impl Limiter {
                 step.program = Some(generation.load(interface.is_raw_ip()?, &step.tallies, self.setup.debug)?);
             }
         }
-        self.bans().make_room_for(policy)?;
-        let revise = |slots: &RuleSlots| slots.revised(policy, largest_packet, super::now());
+        self.path.bans.make_room_for(policy)?;
+        let revise = |slots: &RuleSlots| slots.revised(policy, largest_packet, clock::now());
         let primed = self.path.prime(next, revise, steps.iter().map(|step| &step.tallies))?;
 
-        let (first, dry_run) = (self.path.running.is_none(), policy.config.process.dry_run);
+        let first = self.path.running.is_none();
         let pins = self.pins.as_ref().filter(|_| self.pinned || self.inherited_dry_run.is_some());
         // As it is, so that the version which wrote it can still take over if this one fails.
         let old_manifest = pins.and_then(|pins| pins.get(pins::MANIFEST).ok()?);
         // Whatever stops these pins stops those below too, and is reported there.
         let _ = pins.filter(|_| first).map(|pins| self.pin_additions(pins));
-        let _ = pins.map(|pins| pins.put_manifest(&primed.slots.for_both(&self.path.slots), dry_run));
-        if let Err(error) = self.switch(&mut steps) {
+        let _ = pins.map(|pins| self.put_manifest(pins, &primed.slots.for_both(&self.path.slots)));
+        if let Err(error) = self.attachments.switch(&mut steps, policy.config.process.mode) {
             let _ = pins.zip(old_manifest).map(|(pins, old)| pins.put(pins::MANIFEST, old.as_fd()));
             return Err(error);
         }
 
-        self.path.commit(primed, super::now);
+        self.path.commit(primed, clock::now);
+        self.path.bans.keep_room_only_for(policy);
         self.largest_packet = largest_packet;
-        self.adopt(steps, first);
-        self.try_to_pin(dry_run);
+        self.attachments.adopt(steps, first);
+        self.try_to_pin();
         Ok(())
     }
 
-    fn try_to_pin(&mut self, dry_run: bool) {
-        let pinned =
-            self.pin(dry_run).inspect_err(|error| warn!("the limiter may not outlive this process: {error:#}"));
+    fn try_to_pin(&mut self) {
+        let pinned = self.pin().inspect_err(|error| warn!("the limiter may not outlive this process: {error:#}"));
         self.pinned = self.pins.is_some() && pinned.is_ok();
     }
 
-    /// Pins the limiter again if someone has removed a link's pin.
-    pub fn restore_pins(&mut self, dry_run: bool) {
-        let Some(Ok(present)) = self.pins.as_ref().filter(|_| self.pinned).map(Pins::names) else { return };
-        let mut links = self.ports.iter().filter_map(|port| port.link.as_ref());
-        if links.any(|link| !present.contains(&link.pin_names()[1])) {
-            warn!("the limiter's pins were removed, and are made again: use `detach` to stop it");
-            self.try_to_pin(dry_run);
+    /// Attaches the program again wherever someone has detached it. Says whether it did.
+    pub fn restore_links(&mut self) -> bool {
+        let mut restored = false;
+        for Attachment { name, link, .. } in &mut self.attachments.0 {
+            if link.as_mut().is_some_and(Link::restore) {
+                warn!(
+                    "another program detached the limiter from {name}, and it is attached again: use `detach` to stop it"
+                );
+                restored = true;
+            }
         }
+        if restored {
+            self.try_to_pin();
+        }
+        restored
+    }
+
+    /// Pins the limiter again if a pin or all of bpffs has gone, or the last try failed. Says whether `handle` changed.
+    pub fn restore_pins(&mut self) -> bool {
+        let was_pinned = self.pinned;
+        if self.pins.as_ref().is_none_or(|pins| was_pinned && pins.has_all(&self.pin_names())) {
+            return false;
+        }
+        let result = Pins::prepare(&self.setup.instance).and_then(|_| self.pin());
+        self.pinned = result.is_ok();
+        match (was_pinned, result) {
+            (true, Ok(())) => warn!("the limiter's pins were removed, and are made again: use `detach` to stop it"),
+            (true, Err(error)) => {
+                warn!("the limiter's pins were removed, so it stops when this process does: {error:#}")
+            }
+            (false, Ok(())) => info!("the limiter is pinned again"),
+            (false, Err(_)) => {}
+        }
+        self.pinned != was_pinned
+    }
+
+    /// All that `pin` makes.
+    fn pin_names(&self) -> Vec<String> {
+        let shared = self.path.maps.all().map(|(name, ..)| name).into_iter().chain([pins::MANIFEST]).map(String::from);
+        let own = self.attachments.0.iter().flat_map(|Attachment { name, tallies, link, .. }| {
+            tallies.pin_names(name).chain(link.iter().flat_map(Link::pin_names))
+        });
+        shared.chain(own).collect()
+    }
+
+    fn put_manifest(&self, pins: &Pins, slots: &RuleSlots) -> Result<()> {
+        pins.put_manifest(slots, self.setup.dry_run, self.setup.deadline)
     }
 
     /// The manifest comes first and the links last, so that a crash at any point leaves a state that can be opened.
-    fn pin(&self, dry_run: bool) -> Result<()> {
+    fn pin(&self) -> Result<()> {
         let Some(pins) = &self.pins else { return Ok(()) };
-        pins.put_manifest(&self.path.slots, dry_run)?;
+        self.put_manifest(pins, &self.path.slots)?;
         self.path.maps.all().into_iter().try_for_each(|(name, _, fd)| pins.put(name, fd))?;
-        let mut wanted = Vec::new();
-        for port in &self.ports {
-            wanted.extend(pins::tallies(&port.name));
-            port.tallies.pin(pins, &port.name)?;
-            if let Some(link) = &port.link {
-                wanted.extend(link.pin_names());
-                link.pin(pins)?;
-            }
+        for Attachment { name, tallies, link, .. } in &self.attachments.0 {
+            tallies.pin(pins, name)?;
+            link.iter().try_for_each(|link| link.pin(pins))?;
         }
+        let wanted = self.pin_names();
         let is_left_over = |name: &&String| pins::is_optional(name) && !wanted.contains(name);
         Ok(pins.names()?.iter().filter(is_left_over).try_for_each(|name| pins.remove(name))?)
     }
 
     /// Pins the maps that an older layout lacks before any packet is counted in them. Its own version ignores them.
     fn pin_additions(&self, pins: &Pins) -> Result<()> {
-        pins.put("cache", self.path.maps.cache.map.fd.as_fd())?;
-        self.ports.iter().try_for_each(|port| port.tallies.pin(pins, &port.name))
+        pins.put("cache", self.path.maps.cache.map.fd())?;
+        self.attachments.0.iter().try_for_each(|attachment| attachment.tallies.pin(pins, &attachment.name))
     }
 
     /// Whether an interface has gone, come back or changed its MTU since `enforce`.
     pub fn is_outdated(&self) -> Result<bool> {
         let present = network::interfaces()?;
-        let find = |port: &Port| present.iter().find(|interface| interface.is_called(&port.name));
-        let settled = self.ports.iter().all(|port| port.is_settled(find(port)));
-        Ok(!settled || largest_mtu(self.ports.iter().filter_map(find)) != self.largest_packet)
+        let find = |attachment: &Attachment| present.iter().find(|interface| interface.is_called(&attachment.name));
+        let settled = self.attachments.0.iter().all(|attachment| attachment.is_settled(find(attachment)));
+        Ok(!settled || largest_mtu(self.attachments.0.iter().filter_map(find)) != self.largest_packet)
     }
 
     /// The counters can still be read afterwards.
     pub fn detach(&mut self) -> Result<()> {
-        self.ports.iter_mut().filter_map(|port| port.link.take()).for_each(|link| link.detach());
+        self.attachments.0.iter_mut().filter_map(|attachment| attachment.link.take()).for_each(|link| link.detach());
         self.pins.as_ref().map(Pins::remove_all).transpose().context("cannot remove the pins")?;
         Ok(())
     }
 
-    pub fn is_pinned(&self) -> bool {
-        self.pinned
-    }
-
-    pub fn largest_packet(&self) -> u32 {
-        self.largest_packet
-    }
-
-    pub fn slots(&self) -> &RuleSlots {
-        &self.path.slots
-    }
-
-    pub fn state(&self) -> &State {
-        &self.path.maps.state
-    }
-
-    pub fn bans(&self) -> Bans {
-        self.path.bans()
-    }
-
-    pub fn overrides(&self) -> Result<Overrides> {
-        Overrides::open(&self.path.maps)
-    }
-
-    pub fn interfaces(&self) -> Vec<observe::Interface> {
-        let describe = |port: &Port| observe::Interface {
-            name: port.name.clone(),
-            mode: port.link.as_ref().map_or("detached".into(), |link| link.mode.to_string()),
-        };
-        self.ports.iter().map(describe).collect()
-    }
-
-    /// Every counter that is not zero, with its interface.
-    pub fn counts(&self) -> Result<Vec<(&str, Verdict, Count)>> {
-        let mut all = Vec::new();
-        for port in &self.ports {
-            all.extend(
-                self.path
-                    .counts(&port.tallies)?
-                    .into_iter()
-                    .map(|(verdict, count)| (port.name.as_str(), verdict, count)),
-            );
+    /// Good until the next change.
+    pub fn handle(&self) -> Handle {
+        let interface =
+            |each: &Attachment| (each.name.clone(), each.tallies.clone(), each.link.as_ref().map(Link::status));
+        Handle {
+            maps: self.path.maps.clone(),
+            slots: self.path.slots.clone().into(),
+            interfaces: self.attachments.0.iter().map(interface).collect(),
+            pins: self.pins.clone().filter(|_| self.pinned).map(|pins| (pins, self.pin_names())),
+            largest_packet: self.largest_packet,
         }
-        Ok(all)
+    }
+
+    pub fn automatic_bans(&self) -> AutomaticBans {
+        self.path.bans.clone()
+    }
+
+    pub fn manual_entries(&self) -> Result<ManualEntries> {
+        ManualEntries::open(&self.path.maps)
     }
 
     pub fn log_diagnostics(&mut self) {
-        self.ports
+        self.attachments
+            .0
             .iter_mut()
-            .filter_map(|port| port.link.as_mut()?.program.as_mut())
+            .filter_map(|attachment| attachment.link.as_mut()?.program.as_mut())
             .for_each(Program::log_diagnostics);
     }
 }

@@ -1,6 +1,9 @@
 //! A program attached to an interface.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Weak},
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::ProgramInfo;
@@ -16,7 +19,7 @@ use crate::config::Mode;
 
 /// Dropping it detaches the program, unless the link is pinned.
 pub struct Link {
-    fd: OwnedFd,
+    fd: Arc<OwnedFd>,
     pub ifindex: u32,
     /// Native or generic.
     pub mode: Mode,
@@ -24,6 +27,22 @@ pub struct Link {
     pub fallback: Option<String>,
     /// None if a crash lost its pin. It is needed only to undo a swap.
     pub program: Option<Program>,
+    /// It has come off, and could not be put back.
+    is_lost: bool,
+}
+
+/// Tells whether a link is attached, without keeping it so.
+#[derive(Clone)]
+pub struct LinkStatus(Weak<OwnedFd>, Mode);
+
+impl LinkStatus {
+    pub fn mode(&self) -> Option<Mode> {
+        self.0.upgrade().is_some_and(|fd| is_attached(&fd)).then_some(self.1)
+    }
+}
+
+fn is_attached(link: &OwnedFd) -> bool {
+    sys::link_target(link.as_fd()).is_ok_and(|(_, index)| index != 0)
 }
 
 impl Link {
@@ -49,7 +68,7 @@ impl Link {
                 (fd, Mode::Generic, Some(refused.and_then(Result::err).unwrap_or("as --mode asks".into())))
             }
         };
-        Ok(Self { fd, ifindex: interface.index, mode, fallback, program: Some(program) })
+        Ok(Self { fd: fd.into(), ifindex: interface.index, mode, fallback, program: Some(program), is_lost: false })
     }
 
     /// The link that an earlier daemon left on this interface.
@@ -58,18 +77,35 @@ impl Link {
         let (Some(fd), Some((id, mode))) = (pins.get(&format!("{}{index}", pins::LINK))?, interface.xdp) else {
             return Ok(None);
         };
-        if sys::link_target(fd.as_fd()).with_context(|| pins.unknown("a link is not one"))? != (id, index) {
+        if pins::link_target(&fd).with_context(|| pins.unknown("a link is not one"))? != (id, index) {
             return Ok(None);
         }
-        let program = pins.get(&format!("{}{index}", pins::PROGRAM))?;
+        let name = format!("{}{index}", pins::PROGRAM);
         // After a crash just behind a swap, the pin is of the program before.
-        let program = program.filter(|fd| sys::program_id(fd.as_fd()).ok() == Some(id)).map(Program::from_pin);
+        let is_current = ProgramInfo::from_pin(pins.path(&name)).is_ok_and(|program| program.id() == id);
+        let program = pins.get(&name)?.filter(|fd| is_current && sys::expect_kind(fd.as_fd(), "bpf-prog").is_ok());
+        let program = program.map(Program::from_pin);
         let fallback = (mode == Mode::Generic).then(|| "as it was attached before".into());
-        Ok(Some(Self { fd, ifindex: index, mode, fallback, program }))
+        Ok(Some(Self { fd: fd.into(), ifindex: index, mode, fallback, program, is_lost: false }))
     }
 
     pub fn is_on(&self, interface: &Interface) -> bool {
         sys::link_target(self.fd.as_fd()).is_ok_and(|(_, index)| index == interface.index)
+    }
+
+    pub fn status(&self) -> LinkStatus {
+        LinkStatus(Arc::downgrade(&self.fd), self.mode)
+    }
+
+    /// Attaches the same program again if someone has detached it, which takes no verifier. Says whether it did.
+    pub fn restore(&mut self) -> bool {
+        let Some(program) = self.program.as_ref().filter(|_| !self.is_lost && !is_attached(&self.fd)) else {
+            return false;
+        };
+        let flags = if self.mode == Mode::Generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
+        let attached = sys::link_create(program.fd.as_fd(), self.ifindex, flags).map(|fd| self.fd = fd.into());
+        self.is_lost = attached.is_err();
+        attached.is_ok()
     }
 
     pub fn swap(&self, program: &Program) -> std::io::Result<()> {

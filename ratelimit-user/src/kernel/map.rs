@@ -1,16 +1,14 @@
 //! A BPF map with typed keys and values.
 
-use std::{
-    io,
-    marker::PhantomData,
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-};
+use std::{io, marker::PhantomData, os::fd::BorrowedFd, sync::Arc};
 
 use aya_obj::generated::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, bpf_map_type};
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_collect_to_vec, pod_read_unaligned};
 
-use super::sys::{RawMap, Shape};
+use super::{
+    requirements,
+    sys::{RawMap, Shape},
+};
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -51,7 +49,7 @@ impl<K: Pod, V: Pod> Map<K, V> {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.raw.fd.as_fd()
+        self.raw.fd()
     }
 
     pub fn shape(&self) -> Shape {
@@ -116,4 +114,15 @@ fn found(result: io::Result<()>) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         other => other.map(|()| true),
     }
+}
+
+pub fn create(name: &str, shape: Shape) -> anyhow::Result<RawMap> {
+    // The kernel allows few characters in a name, and an interface's may have any.
+    let name = name.split('-').next().unwrap_or(name);
+    RawMap::create(&format!("rl_{name}"), shape).map_err(|error| match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::E2BIG) => {
+            anyhow::anyhow!("there is not enough memory for the {name} map: lower --max-sources")
+        }
+        _ => requirements::explain(anyhow::Error::new(error).context(format!("cannot create the {name} map"))),
+    })
 }

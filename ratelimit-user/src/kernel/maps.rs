@@ -1,9 +1,6 @@
 //! The maps that outlive a program, and how their contents move when their size changes.
 
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-};
+use std::{os::fd::BorrowedFd, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
@@ -17,14 +14,14 @@ use ratelimit_common::{
 };
 
 use super::{
-    map::{Kind, Map},
-    overrides::MAX_OVERRIDES,
+    map::{Kind, Map, create},
     pins::Pins,
     requirements,
     sys::{self, Mapped, RawMap, Shape},
 };
 use crate::policy::Sizes;
 
+const MAX_MANUAL_ENTRIES: u32 = 200_000;
 const MAX_OFFENDERS: u32 = 8192;
 const MAX_PEERS: u32 = 1024;
 const MAX_REPORTS: u32 = 8192;
@@ -38,21 +35,10 @@ pub struct Maps {
     /// One value, laid out as [`Memory`] says.
     pub defence: Map<u32, u64>,
     pub bans: Map<Source, Ban>,
-    pub overrides: Map<OverrideKey, Override>,
+    pub manual_entries: Map<OverrideKey, Override>,
     pub offenders: Map<Source, u64>,
     pub peers: Map<Source, u64>,
     pub reports: Map<Source, u64>,
-}
-
-pub fn create(name: &str, shape: Shape) -> Result<RawMap> {
-    // The kernel allows few characters in a name, and an interface's may have any.
-    let name = name.split('-').next().unwrap_or(name);
-    RawMap::create(&format!("rl_{name}"), shape).map_err(|error| match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::E2BIG) => {
-            anyhow::anyhow!("there is not enough memory for the {name} map: lower --max-sources")
-        }
-        _ => requirements::explain(anyhow::Error::new(error).context(format!("cannot create the {name} map"))),
-    })
 }
 
 /// The pinned map if there is one, or else a new one. `sized` maps may have any number of entries, of any length.
@@ -99,7 +85,7 @@ impl Maps {
             logs: Map::new(open(pins, "logs", logs, true)?),
             defence: Map::new(open(pins, "defence", defence, true)?),
             bans: plain(pins, "bans", Kind::Hash, MAX_BANS as u32)?,
-            overrides: plain(pins, "overrides", Kind::PrefixTrie, MAX_OVERRIDES as u32)?,
+            manual_entries: plain(pins, "overrides", Kind::PrefixTrie, MAX_MANUAL_ENTRIES)?,
             offenders: plain(pins, "offenders", Kind::LruHash, MAX_OFFENDERS)?,
             peers: plain(pins, "peers", Kind::Hash, MAX_PEERS)?,
             reports: plain(pins, "reports", Kind::Hash, MAX_REPORTS)?,
@@ -109,13 +95,13 @@ impl Maps {
     /// Each map's pin, its name in the program, and its descriptor.
     pub fn all(&self) -> [(&'static str, &'static str, BorrowedFd<'_>); 10] {
         [
-            ("state", ".bss.state", self.state.map.fd.as_fd()),
+            ("state", ".bss.state", self.state.map.fd()),
             ("buckets", "BUCKETS", self.buckets.fd()),
             ("logs", "LOGS", self.logs.fd()),
-            ("cache", ".bss.cache", self.cache.map.fd.as_fd()),
+            ("cache", ".bss.cache", self.cache.map.fd()),
             ("defence", ".bss.defence", self.defence.fd()),
             ("bans", "BANS", self.bans.fd()),
-            ("overrides", "OVERRIDES", self.overrides.fd()),
+            ("overrides", "OVERRIDES", self.manual_entries.fd()),
             ("offenders", "OFFENDERS", self.offenders.fd()),
             ("peers", "PEERS", self.peers.fd()),
             ("reports", "REPORTS", self.reports.fd()),

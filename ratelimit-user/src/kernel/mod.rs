@@ -1,14 +1,17 @@
 //! The XDP program in the kernel: its maps, pins and links. The only module with aya or `unsafe`.
 
-mod bans;
+mod attachments;
+mod automatic_bans;
+mod clock;
 mod data_path;
 mod fleet;
+mod handle;
 mod limiter;
 mod link;
+mod manual_entries;
 mod map;
 mod maps;
 pub mod network;
-mod overrides;
 mod pins;
 mod program;
 mod requirements;
@@ -18,27 +21,14 @@ pub mod ssh;
 mod sys;
 mod tallies;
 
-use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
-
 pub use self::{
-    bans::Bans,
+    automatic_bans::AutomaticBans,
+    clock::now,
+    handle::Handle,
     limiter::{Limiter, Setup},
-    overrides::Overrides,
-    pins::{attached_links, remove_pins},
+    manual_entries::ManualEntries,
+    pins::{attached_links, has_run_out, remove_pins},
     requirements::check_host,
     simulation::Simulation,
-    sys::{release_free_memory, test_run},
+    sys::{limit_heaps, release_free_memory, test_run},
 };
-
-fn nanos(time: Timespec) -> u64 {
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-/// The clock that the XDP program reads.
-pub fn now() -> u64 {
-    nanos(clock_gettime(ClockId::Monotonic))
-}
-
-fn tick_ns() -> u64 {
-    nanos(clock_getres(ClockId::MonotonicCoarse))
-}

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{
-    map::{Kind, Map},
-    maps,
+    clock,
+    map::{self, Kind, Map},
     sys::{self, RawMap},
 };
 use crate::{config::Instance, policy::RuleSlots};
@@ -44,10 +44,13 @@ const OLD_SIGHTINGS: &str = "sightings";
 pub struct Manifest {
     layout: u64,
     pub dry_run: bool,
+    /// When `--for` runs out.
+    deadline: Option<u64>,
     #[serde(rename = "ledger")]
     pub slots: RuleSlots,
 }
 
+#[derive(Clone)]
 pub struct Pins {
     instance: Instance,
     folder: PathBuf,
@@ -93,6 +96,23 @@ impl Pins {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             entries => entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
         }
+    }
+
+    pub fn has_all(&self, wanted: &[String]) -> bool {
+        let present = BTreeSet::from_iter(self.names().unwrap_or_default());
+        wanted.iter().all(|name| present.contains(name))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// Gives a link that a crash left as `incoming` its name, as nothing else may be holding it.
+    pub fn finish_renaming(&self) -> Result<()> {
+        if let Ok(Some(Ok((_, index @ 1..)))) = self.get(INCOMING).map(|fd| fd.as_ref().map(link_target)) {
+            fs::rename(self.path(INCOMING), self.path(&format!("{LINK}{index}"))).context("cannot rename a pin")?;
+        }
+        Ok(())
     }
 
     /// The names of the interfaces that the last daemon was given.
@@ -147,9 +167,9 @@ impl Pins {
         serde_json::from_value(manifest).map(Some).ok().with_context(|| self.unknown("its manifest is damaged"))
     }
 
-    pub fn put_manifest(&self, slots: &RuleSlots, dry_run: bool) -> Result<()> {
-        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, slots: slots.clone() })?;
-        let map = Map::<u32, u8>::new(maps::create(MANIFEST, Kind::Array.shape(4, json.len(), 1))?);
+    pub fn put_manifest(&self, slots: &RuleSlots, dry_run: bool, deadline: Option<u64>) -> Result<()> {
+        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, deadline, slots: slots.clone() })?;
+        let map = Map::<u32, u8>::new(map::create(MANIFEST, Kind::Array.shape(4, json.len(), 1))?);
         map.put(&0, &json)?;
         self.put(MANIFEST, map.fd())
     }
@@ -214,10 +234,23 @@ pub fn owner(ifindex: u32) -> Option<Instance> {
 pub fn attached_links(instance: &Instance) -> Result<Vec<u32>> {
     let pins = Pins::at(instance);
     let mut indexes = Vec::new();
-    for name in pins.names()?.iter().filter(|name| name.starts_with(LINK)) {
-        if let Some(link) = pins.get(name)? {
-            indexes.extend(Some(sys::link_target(link.as_fd())?.1).filter(|&index| index != 0));
+    for name in pins.names()?.iter().filter(|name| name.starts_with(LINK) || *name == INCOMING) {
+        if let Some(Ok((_, index @ 1..))) = pins.get(name)?.as_ref().map(link_target) {
+            indexes.push(index);
         }
     }
+    indexes.sort_unstable();
+    indexes.dedup();
     Ok(indexes)
+}
+
+/// As `sys::link_target`, for a pin, which may be anything.
+pub fn link_target(pin: &OwnedFd) -> io::Result<(u32, u32)> {
+    sys::expect_kind(pin.as_fd(), "bpf-link").and_then(|()| sys::link_target(pin.as_fd()))
+}
+
+/// Whether an instance's limiter was started with a `--for` that has passed.
+pub fn has_run_out(instance: &Instance) -> bool {
+    let deadline = Pins::at(instance).manifest().ok().flatten().and_then(|manifest| manifest.deadline);
+    deadline.is_some_and(|deadline| deadline <= clock::now())
 }

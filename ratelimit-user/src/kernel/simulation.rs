@@ -5,11 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result};
 use ratelimit_common::{
     Verdict,
-    layout::{Features, State},
+    layout::{Features, NO_RULE_SLOT, State},
     tally::Count,
 };
 
-use super::{Bans, Overrides, data_path::DataPath, maps::Maps, program::Program, tallies::Tallies};
+use super::{
+    automatic_bans::AutomaticBans, data_path::DataPath, manual_entries::ManualEntries, maps::Maps, program::Program,
+    tallies::Tallies,
+};
 use crate::policy::{Policy, RuleSlots, Site};
 
 pub struct Simulation {
@@ -21,7 +24,7 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(policy: &Policy, raw_ip: bool, now: u64) -> Result<Self> {
-        let path = DataPath { maps: Maps::open(None)?, slots: RuleSlots::default(), running: None };
+        let path = DataPath::new(Maps::open(None)?, RuleSlots::default());
         let mut simulation = Self { path, tallies: Tallies::open(None, "simulated")?, program: None, raw_ip };
         simulation.set_time(now);
         simulation.enforce(policy)?;
@@ -37,7 +40,7 @@ impl Simulation {
         if let Some(next) = &next {
             self.program = Some(next.load(self.raw_ip, &self.tallies, false)?);
         }
-        self.bans().make_room_for(policy)?;
+        self.path.bans.make_room_for(policy)?;
         let now = self.state().simulated_time.word.get();
         let primed = self.path.prime(
             next,
@@ -57,7 +60,7 @@ impl Simulation {
     }
 
     pub fn counts(&self) -> Result<Vec<(Verdict, Count)>> {
-        self.path.counts(&self.tallies)
+        self.tallies.counts((0..self.path.slots.names.len() as u32).chain([NO_RULE_SLOT]))
     }
 
     pub fn slots(&self) -> &RuleSlots {
@@ -68,11 +71,11 @@ impl Simulation {
         &self.path.maps.state
     }
 
-    pub fn bans(&self) -> Bans {
-        self.path.bans()
+    pub fn automatic_bans(&self) -> AutomaticBans {
+        self.path.bans.clone()
     }
 
-    pub fn overrides(&self) -> Result<Overrides> {
-        Overrides::open(&self.path.maps)
+    pub fn manual_entries(&self) -> Result<ManualEntries> {
+        ManualEntries::open(&self.path.maps)
     }
 }

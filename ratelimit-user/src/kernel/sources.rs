@@ -11,7 +11,7 @@ use ratelimit_common::{
     limit::{Algorithm, Bucket, Limit},
 };
 
-use super::{Limiter, map::Map, maps};
+use super::{clock, handle::Handle, map::Map, maps};
 use crate::{
     policy::{Meter, Sizes},
     units::Prefix,
@@ -29,10 +29,10 @@ fn meter(limit: &Limit, entry: &[u64]) -> Meter {
     }
 }
 
-impl Limiter {
+impl Handle {
     /// None if the source is not tracked.
     pub fn source_meter(&self, rule: &Rule, ip: IpAddr) -> Result<Option<Meter>> {
-        let maps = &self.path.maps;
+        let maps = &self.maps;
         let map = if rule.limit.is(Algorithm::SlidingLog) { &maps.logs } else { &maps.buckets };
         let Some(mut entry) = read(map, &rule.keying, ip)? else { return Ok(None) };
         if !rule.limit.is(Algorithm::SlidingLog) {
@@ -43,7 +43,7 @@ impl Limiter {
                 rule,
                 CacheKey::of(ip.into(), &rule.keying),
                 &bucket,
-                super::now(),
+                clock::now(),
             );
             entry = bucket.words().into();
         }
@@ -51,7 +51,7 @@ impl Limiter {
     }
 
     pub fn subnet_meter(&self, rule: &Rule, ip: IpAddr) -> Result<Meter> {
-        Ok(read(&self.path.maps.buckets, &rule.subnet_keying, ip)?
+        Ok(read(&self.maps.buckets, &rule.subnet_keying, ip)?
             .map_or(Meter::Cells([0; 2]), |entry| meter(&rule.subnet, &entry)))
     }
 
@@ -71,7 +71,7 @@ impl Limiter {
 
     /// Refusals by source, reason and slot. They are exact up to a thousand or so a second, and sampled beyond.
     pub fn offenders(&self) -> Result<Vec<(Prefix, Reason, u32, u64)>> {
-        let entries = self.path.maps.offenders.entries()?.into_iter();
+        let entries = self.maps.offenders.entries()?.into_iter();
         let offender = |(source, count): (Source, u64)| {
             Some((source.into(), Reason::from_number(source.tag >> 16)?, source.tag & 0xffff, count))
         };

@@ -1,4 +1,7 @@
-//! The `bpf` commands that aya has no wrapper for, or wraps with a fallback that cannot be pinned.
+//! The `bpf` commands that aya cannot make for us.
+//!
+//! Its maps fix a value's size at compile time and have no batches. Its links hide their descriptor and interface, and
+//! fall back to an attachment that cannot be pinned. It pins, attaches and runs only a program whose object it holds.
 #![expect(unsafe_code, reason = "system calls")]
 
 use std::{
@@ -6,16 +9,15 @@ use std::{
     io,
     ops::Deref,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
     ptr::NonNull,
 };
 
-use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_map_info, bpf_map_type, bpf_prog_info,
-};
+use aya::maps::{MapData, MapError};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_map_type};
 use ratelimit_common::{
     cache::Cache,
     layout::{Rule, RuleBanks, State},
@@ -59,33 +61,31 @@ pub struct Shape {
 /// A map's descriptor, with the sizes that the kernel will assume of every buffer.
 #[derive(Debug)]
 pub struct RawMap {
-    pub fd: OwnedFd,
+    data: MapData,
     shape: Shape,
     /// Bytes in a value as userspace sees it: one copy for each CPU in a per-CPU map.
     value_bytes: usize,
 }
 
 impl RawMap {
-    pub fn create(name: &str, shape: Shape) -> io::Result<Self> {
-        // SAFETY: no pointers.
-        Self::from_fd(unsafe {
-            open(bpf_cmd::BPF_MAP_CREATE, |attr| {
-                let map = &mut attr.__bindgen_anon_1;
-                (map.map_type, map.key_size, map.value_size) = (shape.kind, shape.key, shape.value);
-                (map.max_entries, map.map_flags) = (shape.entries, shape.flags);
-                map.map_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, byte)| *to = byte as _);
-            })
-        }?)
+    pub fn create(name: &str, Shape { kind, key, value, entries, flags }: Shape) -> io::Result<Self> {
+        let definition = aya_obj::Map::new_from_params(kind, key, value, entries, flags);
+        Self::new(MapData::create(definition, name, None).map_err(map_error)?)
     }
 
     pub fn from_fd(fd: OwnedFd) -> io::Result<Self> {
-        let info: bpf_map_info = info(std::os::fd::AsFd::as_fd(&fd), "bpf-map")?;
+        expect_kind(fd.as_fd(), "bpf-map")?;
+        Self::new(MapData::from_fd(fd).map_err(map_error)?)
+    }
+
+    fn new(data: MapData) -> io::Result<Self> {
+        let info = data.info().map_err(map_error)?;
         let shape = Shape {
-            kind: info.type_,
-            key: info.key_size,
-            value: info.value_size,
-            entries: info.max_entries,
-            flags: info.map_flags,
+            kind: info.map_type().map_err(map_error)? as u32,
+            key: info.key_size(),
+            value: info.value_size(),
+            entries: info.max_entries(),
+            flags: info.map_flags(),
         };
         let per_cpu = [
             bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY,
@@ -97,7 +97,11 @@ impl RawMap {
         } else {
             shape.value as usize
         };
-        Ok(Self { fd, shape, value_bytes })
+        Ok(Self { data, shape, value_bytes })
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.data.fd().as_fd()
     }
 
     pub fn shape(&self) -> Shape {
@@ -114,7 +118,7 @@ impl RawMap {
         let (result, _) = unsafe {
             bpf(command, |attr| {
                 let element = &mut attr.__bindgen_anon_2;
-                (element.map_fd, element.key) = (self.fd.as_raw_fd() as u32, key.as_ptr() as u64);
+                (element.map_fd, element.key) = (raw(self.fd()), key.as_ptr() as u64);
                 element.__bindgen_anon_1.value = value as u64;
             })
         };
@@ -141,7 +145,7 @@ impl RawMap {
         // SAFETY: both buffers hold `count` elements.
         let (result, _) = unsafe {
             bpf(bpf_cmd::BPF_MAP_UPDATE_BATCH, |attr| {
-                (attr.batch.map_fd, attr.batch.count) = (self.fd.as_raw_fd() as u32, count as u32);
+                (attr.batch.map_fd, attr.batch.count) = (raw(self.fd()), count as u32);
                 (attr.batch.keys, attr.batch.values) = (keys.as_ptr() as u64, values.as_ptr() as u64);
             })
         };
@@ -159,7 +163,7 @@ impl RawMap {
             // SAFETY: the buffers hold `BATCH` elements, and a cursor is a key or a bucket's number.
             let (result, count) = unsafe {
                 let (result, attr) = bpf(command, |attr| {
-                    (attr.batch.map_fd, attr.batch.count) = (self.fd.as_raw_fd() as u32, BATCH as u32);
+                    (attr.batch.map_fd, attr.batch.count) = (raw(self.fd()), BATCH as u32);
                     (attr.batch.keys, attr.batch.values) = (keys.as_mut_ptr() as u64, values.as_mut_ptr() as u64);
                     attr.batch.out_batch = cursor.as_mut_ptr() as u64;
                     attr.batch.in_batch = if first { 0 } else { attr.batch.out_batch };
@@ -183,21 +187,19 @@ pub fn possible_cpus() -> io::Result<usize> {
     aya::util::nr_cpus().map_err(|(_, error)| error)
 }
 
-/// `T` is one of the kernel's `bpf_*_info` structures, and `kind` names the object that it describes.
-fn info<T>(fd: BorrowedFd, kind: &str) -> io::Result<T> {
+/// Keeps the kernel's error number, which says what to advise.
+fn map_error(error: MapError) -> io::Error {
+    match error {
+        MapError::CreateError { io_error, .. } => io_error,
+        other => io::Error::other(other),
+    }
+}
+
+/// The kernel describes any BPF object when asked about one, and its answer does not say which kind it was.
+pub fn expect_kind(fd: BorrowedFd, kind: &str) -> io::Result<()> {
     let target = std::fs::read_link(format!("/proc/thread-self/fd/{}", fd.as_raw_fd()))?;
-    if !target.to_string_lossy().replace('_', "-").ends_with(kind) {
-        return Err(io::Error::other(format!("it is not a {kind}")));
-    }
-    // SAFETY: those structures are integers, so zeroed they hold no pointer, and the kernel writes at most their size.
-    unsafe {
-        let mut info: T = std::mem::zeroed();
-        let fill = |attr: &mut bpf_attr| {
-            (attr.info.bpf_fd, attr.info.info_len, attr.info.info) =
-                (raw(fd), size_of::<T>() as u32, (&raw mut info) as u64);
-        };
-        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, fill).0.map(|_| info)
-    }
+    let is_it = target.to_string_lossy().replace('_', "-").ends_with(kind);
+    if is_it { Ok(()) } else { Err(io::Error::other(format!("it is not a {kind}"))) }
 }
 
 pub fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
@@ -247,13 +249,15 @@ pub fn link_detach(link: BorrowedFd) -> io::Result<()> {
 
 /// An XDP link's program id, and its interface's index, which is zero once that is gone.
 pub fn link_target(link: BorrowedFd) -> io::Result<(u32, u32)> {
-    let info: bpf_link_info = info(link, "bpf-link")?;
-    // SAFETY: every variant of the union is integers.
-    Ok((info.prog_id, unsafe { info.__bindgen_anon_1.xdp.ifindex }))
-}
-
-pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
-    info::<bpf_prog_info>(program, "bpf-prog").map(|info| info.id)
+    // SAFETY: the structure is integers, so zeroed it holds no pointer, and the kernel writes at most its size.
+    unsafe {
+        let mut info: bpf_link_info = std::mem::zeroed();
+        let fill = |attr: &mut bpf_attr| {
+            (attr.info.bpf_fd, attr.info.info_len, attr.info.info) =
+                (raw(link), size_of::<bpf_link_info>() as u32, (&raw mut info) as u64);
+        };
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, fill).0.map(|_| (info.prog_id, info.__bindgen_anon_1.xdp.ifindex))
+    }
 }
 
 /// Runs an XDP program on a frame `repeat` times. Returns the last verdict and the mean nanoseconds of a run.
@@ -296,6 +300,16 @@ pub fn release_free_memory() {
     }
 }
 
+/// glibc reserves 64 MiB of address space for each thread's heap, which a limit on memory would count.
+pub fn limit_heaps(count: usize) {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, count as i32);
+    }
+    let _ = count;
+}
+
 /// The one value of an array map, in this process's memory.
 pub struct Mapped<T> {
     pub map: RawMap,
@@ -317,7 +331,7 @@ impl<T: bytemuck::Zeroable> Mapped<T> {
                 size_of::<T>(),
                 ProtFlags::READ | ProtFlags::WRITE,
                 MapFlags::SHARED,
-                &map.fd,
+                map.fd(),
                 0,
             )
         }?;

@@ -36,6 +36,10 @@ impl Tallies {
         })
     }
 
+    pub fn pin_names(&self, interface: &str) -> impl Iterator<Item = String> + use<> {
+        pins::tallies(interface).into_iter().take(1 + usize::from(self.inherited.is_some()))
+    }
+
     pub fn pin(&self, pins: &Pins, interface: &str) -> Result<()> {
         let [current, old] = pins::tallies(interface);
         pins.put(&current, self.current.fd())?;

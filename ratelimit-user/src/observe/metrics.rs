@@ -94,7 +94,7 @@ impl<Parts, GateRule> Snapshot<Parts, GateRule> {
         let bans = [("manual", self.bans.manual), ("automatic", self.bans.automatic)];
         out.gauges("bans", "Bans in force.", bans.map(|(kind, count)| (vec![("kind", kind)], count as f64)))?;
         out.counter("bans_started", "Automatic bans that the XDP program has started.", self.bans.started)?;
-        out.counter("bans_missed", "Automatic bans that found their table full.", self.bans.missed)?;
+        out.counter("bans_missed", "Automatic bans that found their table full, or no memory.", self.bans.missed)?;
         let lists = [("allow", self.lists.allow_entries), ("deny", self.lists.deny_entries)];
         out.gauges(
             "list_entries",
@@ -131,6 +131,8 @@ impl<Parts, GateRule> Snapshot<Parts, GateRule> {
             reloads.map(|(result, count)| (vec![("result", result)], count)),
         )?;
         out.gauge("last_reload_successful", "0 if the last reload failed.", self.reloads.last_error.is_none().into())?;
+        out.gauge("store_failing", "1 while changes cannot be written to disk.", self.store.error.is_some().into())?;
+        out.gauge("pinned", "1 if the limiter would outlive the daemon.", self.pinned.into())?;
         out.gauges("build_info", "The daemon's version.", [(vec![("version", &*self.version)], 1.0)])
     }
 }

@@ -1,6 +1,6 @@
 //! Serves the metrics to Prometheus.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use http_body_util::Full;
 use hyper::{
@@ -8,12 +8,14 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus_client::encoding::prometheus_text;
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::net::TcpListener;
 
-use super::metrics::{Metrics, render};
+use super::{
+    connections::Connections,
+    metrics::{Metrics, render},
+};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:9715";
-const MAX_CONNECTIONS: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `snapshot` may block.
@@ -21,21 +23,16 @@ pub async fn serve<M: Metrics>(
     listener: TcpListener,
     snapshot: impl Fn() -> anyhow::Result<M> + Clone + Send + Sync + 'static,
 ) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+    let mut connections = Connections::default();
+    loop {
         let snapshot = snapshot.clone();
-        tokio::spawn(async move {
+        let serve = |(stream, _)| async move {
             let service = service_fn(|request| answer(request, snapshot.clone()));
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).keep_alive(false).max_buf_size(16 * 1024);
             let _ = tokio::time::timeout(4 * TIMEOUT, server.serve_connection(TokioIo::new(stream), service)).await;
-            drop(permit);
-        });
+        };
+        connections.admit(listener.accept().await.map(serve)).await;
     }
 }
 

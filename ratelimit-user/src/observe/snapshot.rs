@@ -30,6 +30,7 @@ pub struct Snapshot<Parts, GateRule> {
     pub bans: Bans,
     pub lists: Lists,
     pub reloads: Reloads,
+    pub store: Store,
     #[serde(flatten)]
     pub parts: Parts,
 }
@@ -37,7 +38,7 @@ pub struct Snapshot<Parts, GateRule> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Interface {
     pub name: String,
-    /// `native` or `generic`, or `detached` while the interface does not exist.
+    /// `native` or `generic`, or `detached` while the interface is gone or has lost its program.
     pub mode: String,
 }
 
@@ -129,7 +130,7 @@ pub struct Defence {
 pub struct Bans {
     pub manual: u64,
     pub automatic: u64,
-    /// Automatic bans ever started, and those that found their table full.
+    /// Automatic bans ever started, and those that the kernel could not store.
     pub started: u64,
     pub missed: u64,
 }
@@ -150,6 +151,12 @@ pub struct Reloads {
     pub last_error: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Store {
+    /// Why some changes are not on disk, if any are not.
+    pub error: Option<String>,
+}
+
 /// A ban, or an entry made with `allow`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {
@@ -157,6 +164,19 @@ pub struct Listing {
     /// None for no end.
     pub expires_in_seconds: Option<u64>,
     pub reason: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
+}
+
+impl Listing {
+    /// Its reason, owner and comment.
+    pub fn origin(&self) -> String {
+        let owner = self.owner.as_ref().map_or(String::new(), |owner| format!(", by {owner}"));
+        let comment = self.comment.as_ref().map_or(String::new(), |comment| format!(": {comment}"));
+        format!("{}{owner}{comment}", self.reason)
+    }
 }
 
 /// A snapshot with what is too large or too personal for every scrape.

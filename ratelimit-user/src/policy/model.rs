@@ -24,6 +24,7 @@ use ratelimit_common::{
 
 use self::table::{Table, touch};
 use super::{Policy, RuleSlots, Site, pack_lengths};
+use crate::config::Invalid;
 
 const NEVER_GIVES_UP: &str = "the full path never gives up";
 
@@ -57,6 +58,16 @@ impl Site {
 }
 
 impl Model {
+    /// Fails where `new` would run out of address space, which ends the process.
+    pub fn check_memory(policy: &Policy) -> Result<(), Invalid> {
+        const FOR_THE_REST: usize = 64 << 20;
+        let sizes = policy.sizes();
+        let tables = table::bytes_when_empty(sizes.buckets) + table::bytes_when_empty(sizes.logs);
+        let bytes = tables + sizes.defence.map_or(0, |memory| memory.bytes() as usize) + FOR_THE_REST;
+        let room = std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes);
+        room.map_err(|_| Invalid(format!("there is no room for tables of {} MiB: lower --max-sources", bytes >> 20)))
+    }
+
     /// Windows start at `now`, in nanoseconds, which must not be zero.
     pub fn new(policy: &Policy, site: &Site, now: u64) -> Self {
         Self::with_slots(policy, site, RuleSlots::default().revised(policy, site.largest_packet, now))

@@ -9,7 +9,7 @@ use ratelimit_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Policy;
+use super::compiled::Policy;
 use crate::config::{Algorithm, Effect, Limits, Quota, Rule};
 
 /// Sources that share a `subnet_rate`.
@@ -175,7 +175,7 @@ fn report_after(quota: &Quota, largest_packet: u32) -> u64 {
 mod as_words {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-    use super::layout::Rule;
+    use ratelimit_common::layout::Rule;
 
     pub fn serialize<S: Serializer>(records: &[Rule], serializer: S) -> Result<S::Ok, S::Error> {
         bytemuck::cast_slice::<Rule, u64>(records).serialize(serializer)

@@ -29,6 +29,7 @@ const LOOK_AHEAD: usize = 64;
 
 /// Once `interrupted` says so, reports on what has been read.
 pub fn run(input: impl Read, policy: &Policy, options: &Options, interrupted: impl Fn() -> bool) -> Result<Report> {
+    Model::check_memory(policy)?;
     let mut replay = Replay::new(policy, options);
     let ending = capture::read(input, interrupted, |record| replay.record(&record))?;
     replay.work_off();

@@ -2,8 +2,8 @@
 
 use std::{fmt, net::IpAddr, str::FromStr};
 
-use ipnet::IpNet;
-use ratelimit_common::address::{Address, Family, Source};
+use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
+use ratelimit_common::address::{Address, Client, Family, Source};
 use serde::{Deserialize, Serialize};
 
 use super::text::excerpt;
@@ -41,9 +41,10 @@ impl Prefix {
         self.covers(other) || other.covers(self)
     }
 
-    /// This prefix and every shorter one that covers it.
-    pub fn and_wider(self) -> impl Iterator<Item = Self> {
-        (0..=self.length()).rev().map(move |length| Self::new(self.ip(), length))
+    /// Itself, and for one address behind NAT64 its IPv4 part too.
+    pub fn spellings(self) -> impl Iterator<Item = Self> {
+        let client = Self::from(Client::from(self.ip()).ip());
+        [self].into_iter().chain((self.length() == 128 && client != self).then_some(client))
     }
 
     pub fn key(self, tag: u32) -> Source {
@@ -130,6 +131,16 @@ pub struct Span {
 }
 
 impl Span {
+    /// The fewest that cover just this.
+    pub fn prefixes(self) -> impl Iterator<Item = Prefix> {
+        let subnets = match (self.first.to_ip(self.family), self.last.to_ip(self.family)) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => Some(IpSubnets::from(Ipv4Subnets::new(first, last, 0))),
+            (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6Subnets::new(first, last, 0).into()),
+            _ => None,
+        };
+        subnets.into_iter().flatten().map(Prefix)
+    }
+
     pub fn contains(&self, ip: IpAddr) -> bool {
         self.family == Family::of(ip) && (self.first..=self.last).contains(&ip.into())
     }

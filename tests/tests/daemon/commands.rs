@@ -137,7 +137,7 @@ fn the_socket_is_roots_alone_and_bounds_a_request() {
     };
     let _idle = UnixStream::connect(path).unwrap();
     daemon.status();
-    assert!(answer(&vec![b'x'; 1 << 20]).contains("longer than"));
+    assert!(answer(&vec![b'x'; 9 << 20]).contains("longer than"));
     assert!(answer(b"{").contains("took too long"));
     assert!(answer(b"\xff\n").contains("does not know"));
 }

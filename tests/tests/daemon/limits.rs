@@ -33,3 +33,8 @@ fn a_huge_list_takes_memory_only_for_its_addresses() {
     let holes = (0..10_000).map(|n| format!("add s 10.0.0.0/8\nadd s 10.0.{}.{} nomatch\n", n / 128, n % 128 * 2));
     assert!(check(holes.collect()).ok().contains("10000 entries"));
 }
+
+#[test]
+fn a_replay_whose_tables_do_not_fit_is_refused() {
+    limited("replay /dev/null --rate 1/s --max-sources 100000000").fails(2, &["lower --max-sources"]);
+}

@@ -1,5 +1,7 @@
 //! The real binary, as an operator uses it.
 
+mod bans;
+mod busy;
 mod check;
 mod commands;
 mod errors;

@@ -42,7 +42,7 @@ fn refusals_count_only_within_one_period_and_against_their_own_source() {
     assert_eq!(limiter.reason(&udp("2001:db8:1::ffff")), Reason::Banned, "the rule's source is a /64");
     assert_eq!(limiter.reason(&udp("2001:db8:1:1::1")), Reason::NoRule);
     assert_eq!(limiter.passed(&from("10.9.9.9").syn(22), 50), 50);
-    assert_eq!(limiter.kernel.bans().all().unwrap().len(), 1);
+    assert_eq!(limiter.kernel.automatic_bans().all().unwrap().len(), 1);
 }
 
 #[test]
@@ -57,10 +57,10 @@ fn a_rule_in_a_dry_run_bans_nobody() {
 #[test]
 fn the_operators_entries_nest_and_end_and_allowing_beats_everything() {
     let limiter = Limiter::new(&format!("deny = '10.1.2.4'\n{SSH}"));
-    let mut overrides = limiter.kernel.overrides().unwrap();
+    let mut overrides = limiter.kernel.manual_entries().unwrap();
     let after = |seconds| limiter.now() + seconds * SECOND;
     let mut set = |prefix: &str, allowed_until, banned_until| {
-        overrides.set(prefix.parse().unwrap(), Override { allowed_until, banned_until }).unwrap();
+        overrides.set_all([(prefix.parse().unwrap(), Override { allowed_until, banned_until })]).unwrap();
     };
     set("10.0.0.0/8", 0, after(10));
     set("10.1.2.3", 0, after(2));
@@ -81,7 +81,7 @@ fn the_operators_entries_nest_and_end_and_allowing_beats_everything() {
 fn slow_a_full_table_of_bans_pushes_out_neither_an_operators_nor_an_older_one() {
     let limiter = Limiter::new("rule = [{ name = 'all', rate = '1/h', ban = { after = 1, for = '1h' } }]");
     let ban = Override { allowed_until: 0, banned_until: u64::MAX };
-    limiter.kernel.overrides().unwrap().set(B.parse().unwrap(), ban).unwrap();
+    limiter.kernel.manual_entries().unwrap().set_all([(B.parse().unwrap(), ban)]).unwrap();
     limiter.passed(&udp(A), 2);
     let flood = Flood::repeating(limiter.program(), "2000::/3", 4);
     for _ in 0..10 {

@@ -39,10 +39,10 @@ fn no_stretch_of_time_has_more_than_the_burst_and_the_rate() {
 fn set_and_ban_apply_from_the_next_packet() {
     for algorithm in ["token-bucket", "fixed-window", "sliding-window"] {
         let mut limiter = busy(&format!("rate = '100000/s'; algorithm = '{algorithm}'"));
-        let mut entries = limiter.kernel.overrides().unwrap();
-        entries.set(A.parse().unwrap(), Override { allowed_until: 0, banned_until: u64::MAX }).unwrap();
+        let mut entries = limiter.kernel.manual_entries().unwrap();
+        entries.set_all([(A.parse().unwrap(), Override { allowed_until: 0, banned_until: u64::MAX })]).unwrap();
         assert_eq!(limiter.reason(&udp(A)), Reason::Banned);
-        entries.set(A.parse().unwrap(), Override::default()).unwrap();
+        entries.set_all([(A.parse().unwrap(), Override::default())]).unwrap();
         limiter.set(Some("5/s"), None);
         let left = if algorithm == "token-bucket" { 5 } else { 2 };
         assert_eq!(limiter.passed(&udp(A), 200), left, "{algorithm}");

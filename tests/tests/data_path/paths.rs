@@ -43,7 +43,7 @@ fn slow_they_agree_on_any_sequence_of_packets_sets_bans_allows_and_reloads() {
                 let entry = Override { allowed_until: until(4), banned_until: until(2) };
                 entries.insert(source, entry);
                 for limiter in &limiters {
-                    limiter.kernel.overrides().unwrap().set(source.parse().unwrap(), entry).unwrap();
+                    limiter.kernel.manual_entries().unwrap().set_all([(source.parse().unwrap(), entry)]).unwrap();
                 }
             }
             _ => {}

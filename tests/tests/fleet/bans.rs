@@ -1,5 +1,3 @@
-use std::time::{Duration, Instant};
-
 use ratelimit_tests::{
     Sandbox, eventually,
     fleet::{KEYS, Node, Redis},
@@ -9,7 +7,7 @@ use ratelimit_tests::{
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{CLUSTER, can_be_within, xdp};
+use crate::{CLUSTER, xdp};
 
 const BANNING: &str = "[[rule]]\nname = 'flood'\nrate = '5/h'\nban = { after = 3, for = '10m' }\n";
 
@@ -18,25 +16,25 @@ fn seconds_left(node: &Node) -> u64 {
 }
 
 #[test]
-fn bans_and_unbans_reach_every_kernel_within_a_second() {
+fn bans_and_unbans_reach_every_kernel_with_the_next_exchange() {
     let (sandbox, _redis) = (Sandbox::enter(), Redis::start());
     let nodes = Node::fleet::<3>(&sandbox, &(xdp() + BANNING));
     let programs = nodes.each_ref().map(Node::program);
-    let reaches = |source: &str, banned: bool| {
-        let start = Instant::now();
-        let is_banned = |node: &Node| node.banned().iter().any(|each| each == source);
-        eventually("every node has heard", || nodes.iter().all(|node| is_banned(node) == banned));
-        start
+    // In calls to Redis, as time depends on the machine: one under way, one that brings the ban, the next, and others.
+    let assert_it_spreads = |from: usize, source: &str| {
+        assert!(nodes[from].banned().iter().any(|each| each == source));
+        nodes[from].await_metric("cluster_unsent_bans", 0);
+        for node in [from, (from + 1) % 3, (from + 2) % 3].map(|index| &nodes[index]) {
+            let calls = node.metric("cluster_calls_total");
+            eventually("it has been to Redis", || node.metric("cluster_calls_total") >= calls + 6);
+            assert!(node.banned().iter().any(|each| each == source));
+        }
     };
-    can_be_within(Duration::from_secs(1), |n| {
-        nodes[0].run(&format!("ban 2001:db8:{}::/48", n + 1)).ok();
-        reaches(&format!("2001:db8:{}::/48", n + 1), true)
-    });
+    nodes[0].run("ban 2001:db8:1::/48").ok();
+    assert_it_spreads(0, "2001:db8:1::/48");
     assert!(programs.iter().all(|program| !program.passes(&udp("2001:db8:1::9"))));
-    can_be_within(Duration::from_secs(1), |n| {
-        assert_eq!(programs[1].passed(&udp(format!("203.0.113.{n}")), 8), 5);
-        reaches(&format!("203.0.113.{n}"), true)
-    });
+    assert_eq!(programs[1].passed(&udp("203.0.113.0"), 8), 5);
+    assert_it_spreads(1, "203.0.113.0");
     assert!(!programs[2].passes(&udp("203.0.113.0")));
 
     // Any node can lift a ban, of either kind.
@@ -188,7 +186,7 @@ fn a_dry_run_follows_the_fleet_and_changes_nothing_in_it() {
         eventually("it arrives", || [&real, &dry_node].iter().all(|node| node.banned().contains(&source.into())));
     }
     assert_eq!(real.banned(), ["203.0.113.1", "203.0.113.8", "203.0.113.9"]);
-    assert!(!sh("cat /var/lib/ratelimit/n2.*").contains("203.0.113"));
+    assert!(!sh("find /var/lib -name 'n2.*' -exec cat {} +").contains("203.0.113"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use ratelimit_tests::{
 };
 use rustix::process::Signal;
 
-use crate::{CLUSTER, PATIENT, can_be_within, gate};
+use crate::{CLUSTER, PATIENT, gate};
 
 const LOST: &str = "Redis is unavailable (";
 
@@ -28,12 +28,10 @@ fn await_sharing(nodes: &[Node; 2]) {
 
 /// Each node enforces alone and says so, and what changed meanwhile is shared once `repair` has run.
 fn endure<T>(nodes: &[Node; 2], repair: impl FnOnce() -> T) -> T {
-    let mut client = nodes[0].client();
-    can_be_within(Duration::from_millis(100), |n| {
-        let start = Instant::now();
-        assert_eq!(client.admitted("api", &format!("waiting-{n}"), 1), 1);
-        start
-    });
+    // Redis is not coming back until `repair`, so an answer shows that the request did not wait for it.
+    let by_node = || nodes[0].metric("cluster_gate_decisions_total{by=\"node\"}");
+    let before = by_node();
+    assert_eq!((nodes[0].client().admitted("api", &format!("waiting-{before}"), 1), by_node()), (1, before + 1));
     let mut lines = Vec::new();
     for node in nodes {
         node.await_metric("cluster_connected", 0);

@@ -12,8 +12,6 @@ mod scripts;
 mod sentinel;
 mod upgrade;
 
-use std::time::{Duration, Instant};
-
 const CLUSTER: &str = "[cluster]\nredis = 'redis://127.0.0.1:6379'\n";
 /// For tests of exactness, which a busy machine must not turn into tests of the fallback.
 const PATIENT: &str = "timeout = '10s'\n";
@@ -26,15 +24,4 @@ fn xdp() -> String {
 /// A gate with one rule, `api`, that is keyed by `X-API-Key` and has these further keys.
 fn gate(rule: &str, cluster: &str) -> String {
     format!("[gate]\nlisten = 'GATE'\n[[gate.rule]]\nname = 'api'\nkey = 'header:X-API-Key'\n{rule}\n{cluster}")
-}
-
-/// Asserts that the design can meet a deadline. One attempt of many is enough, as the machine may be busy.
-#[track_caller]
-fn can_be_within(deadline: Duration, mut attempt: impl FnMut(u8) -> Instant) {
-    let mut times = Vec::new();
-    let met = (0..20).any(|n| {
-        times.push(attempt(n).elapsed());
-        times.last() < Some(&deadline)
-    });
-    assert!(met, "{times:?}");
 }

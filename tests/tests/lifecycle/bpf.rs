@@ -18,6 +18,7 @@ const OBJ_GET: u32 = 7;
 const PROG_BY_ID: u32 = 13;
 const MAP_BY_ID: u32 = 14;
 const LINK_BY_ID: u32 = 30;
+const LINK_DETACH: u32 = 34;
 
 /// `words` are the start of `union bpf_attr`. Returns the descriptor, for a command that makes one.
 #[expect(unsafe_code, reason = "the bpf system call")]
@@ -91,6 +92,12 @@ pub fn edit_manifest(change: impl FnOnce(&mut [u8])) -> Vec<u8> {
     change(&mut value);
     bpf(MAP_UPDATE, &element(&mut value)).unwrap();
     value
+}
+
+/// As `bpftool link detach` does, to the only link.
+pub fn detach_link() {
+    let link = open_pin(&names_in(PINS).into_iter().find(|name| name.starts_with("link-")).unwrap());
+    bpf(LINK_DETACH, &[link.as_raw_fd() as u64]).unwrap();
 }
 
 /// Attaches a program named `stranger` that passes everything, as `ip` does.

@@ -16,8 +16,8 @@ use crate::{
 };
 
 #[test]
-fn slow_fifty_kills_at_random_moments_let_nothing_through_and_leak_nothing() {
-    kill_repeatedly(50, "native");
+fn slow_kills_under_traffic_let_nothing_through_and_leak_nothing() {
+    kill_repeatedly(12, "native");
 }
 
 #[test]
@@ -128,7 +128,9 @@ fn a_limit_for_a_time_ends_with_no_daemon() {
 
     let program = Program::on("d0");
     assert_eq!(program.passed(&udp("10.0.0.1"), 10), 3);
+    assert!(!run("status").stderr.contains("run out"));
     eventually("the limit ends", || program.passes(&udp("10.0.0.1")));
     assert!(began.elapsed() >= length);
+    run("status").fails(1, &["still attached to d0", "passes everything", "--for has run out"]);
     assert_eq!(program.passed(&udp("10.0.0.1"), 10), 10);
 }

@@ -2,6 +2,7 @@
 
 mod bpf;
 mod crashes;
+mod every_step;
 mod hosts;
 mod interfaces;
 mod migration;
@@ -9,6 +10,7 @@ mod refusals;
 mod releases;
 mod stopping;
 mod store;
+mod tampering;
 mod traffic;
 mod upgrades;
 

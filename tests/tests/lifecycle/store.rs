@@ -7,7 +7,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use ratelimit_tests::{Daemon, Program, Sandbox, eventually, frames::udp, run, sh};
+use ratelimit_tests::{Daemon, Program, Sandbox, eventually, frames::udp, http_get, run, sh};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -15,17 +15,28 @@ use crate::{THREE, crash, names_in, quiet_host};
 
 const FOLDER: &str = "/var/lib/ratelimit";
 const FILE: &str = "/var/lib/ratelimit/default.json";
+const JOURNAL: &str = "/var/lib/ratelimit/default.journal";
 /// Never change it: users have files like it.
 const VERSION_1: &str = include_str!("store-v1.json");
 
 fn put(contents: impl AsRef<[u8]>) {
     fs::create_dir_all(FOLDER).unwrap();
+    let _ = fs::remove_file(JOURNAL);
     fs::write(FILE, contents).unwrap();
 }
 
+/// The file's entries, as its journal leaves them.
 fn stored() -> Vec<Value> {
-    let file: Value = serde_json::from_slice(&fs::read(FILE).unwrap_or("{}".into())).unwrap();
-    file["entries"].as_array().cloned().unwrap_or_default()
+    let journal = fs::read_to_string(JOURNAL).unwrap_or_default();
+    let file = fs::read_to_string(FILE).unwrap_or_default();
+    let mut entries = BTreeMap::new();
+    for part in [&*file].into_iter().chain(journal.lines()).flat_map(serde_json::from_str::<Value>) {
+        let list = |name| part[name].as_array().into_iter().flatten();
+        let subject = |entry: &Value| format!("{} {}", entry["kind"], entry["source"]);
+        list("removed").for_each(|entry| _ = entries.remove(&subject(entry)));
+        entries.extend(list("entries").map(|entry| (subject(entry), entry.clone())));
+    }
+    entries.into_values().collect()
 }
 
 /// The seconds that each has left, by source.
@@ -138,7 +149,7 @@ fn a_file_of_version_1_opens_whole_and_is_written_back_the_same() {
     // As it is, and as an editor on another system saves it.
     for text in [VERSION_1.to_owned(), format!("\u{feff}{}", VERSION_1.replace("},", "},\r\n"))] {
         put(text);
-        let daemon = Daemon::start(THREE);
+        let mut daemon = Daemon::start(THREE);
         let listed = ["192.0.2.1", "198.51.100.0/24", "2001:db8:1::/48", "2001:db8:2::/64", "203.0.113.9"];
         assert_eq!(bans(&daemon).keys().collect::<Vec<_>>(), listed);
         assert!(
@@ -147,6 +158,7 @@ fn a_file_of_version_1_opens_whole_and_is_written_back_the_same() {
         assert!(["192.0.2.99", "198.51.100.7", "2001:db8:1::7"].into_iter().all(passes));
 
         daemon.run("ban 192.0.2.1").ok();
+        assert_eq!((daemon.process.stop(Signal::INT), names_in(FOLDER)), (Some(0), vec!["default.json".into()]));
         let in_seconds = |mut entry: Value| {
             for time in entry.as_object_mut().unwrap().values_mut().filter(|value| value.is_u64()) {
                 *time = ((time.as_u64().unwrap() + 500) / 1000).into();
@@ -158,7 +170,6 @@ fn a_file_of_version_1_opens_whole_and_is_written_back_the_same() {
         let sorted =
             |entries: Vec<Value>| entries.into_iter().map(in_seconds).collect::<std::collections::BTreeSet<_>>();
         assert_eq!(sorted(stored()), sorted(running.collect()));
-        reboot(daemon);
     }
 }
 
@@ -216,36 +227,56 @@ fn a_damaged_file_that_cannot_be_moved_is_never_overwritten() {
     let daemon = Daemon::start(THREE);
     daemon.process.await_log("cannot be moved");
     sh("mount -o remount,rw /var/lib");
-    daemon.run("ban 10.0.0.1").fails(1, &[FILE, "will not be overwritten", "move it away"]);
+    assert_unstored(&daemon, "ban 10.0.0.1", "will not be overwritten: move it away");
     assert_eq!(fs::read(FILE).unwrap(), b"{");
     fs::remove_file(FILE).unwrap();
-    daemon.run("ban 10.0.0.1").ok();
+    assert_eq!((&*daemon.run("ban 10.0.0.2").stderr, stored().len()), ("", 2));
+}
+
+#[track_caller]
+fn assert_unstored(daemon: &Daemon, command: &str, why: &str) {
+    let outcome = daemon.run(command);
+    assert!([FILE, "not stored", why].iter().all(|words| outcome.stderr.contains(words)), "{outcome:?}");
+    outcome.ok();
+    assert!(daemon.run("status").ok().contains(why));
+    assert!(http_get("127.0.0.1:9715", "/metrics").contains("ratelimit_store_failing 1"));
 }
 
 #[test]
-fn a_full_disk_is_a_clear_error_and_changes_nothing() {
-    let host = quiet_host();
-    sh("mount -o remount,size=64k /var/lib");
-    let flags = banning(&host);
-    let daemon = Daemon::start(&flags);
-    daemon.run("ban 10.0.0.1").ok();
-    assert!(fs::write("/var/lib/logs", [0; 65536]).is_err());
-    let before = fs::read(FILE).unwrap();
+fn on_a_full_or_read_only_disk_commands_take_effect_and_are_stored_later() {
+    for (damage, why, repair) in [
+        ("cat /dev/zero >/var/lib/logs; true", "the disk is full", "rm /var/lib/logs"),
+        ("mount -o remount,ro /var/lib", "make that folder writable", "mount -o remount,rw /var/lib"),
+    ] {
+        let host = quiet_host();
+        sh("mount -o remount,size=64k /var/lib");
+        let daemon = Daemon::start(&banning(&host));
+        daemon.run("ban 10.0.0.1 10.0.0.3").ok();
+        sh(damage);
+        for command in ["unban 10.0.0.1", "ban 10.0.0.2", "allow 10.0.0.3"] {
+            assert_unstored(&daemon, command, why);
+        }
+        offend("10.2.0.1");
+        assert_eq!(["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.2.0.1"].map(passes), [true, false, true, false]);
+        assert_eq!((stored().len(), daemon.process.log().matches("WARN cannot store").count()), (2, 1));
 
-    for command in ["ban 10.0.0.2", "allow 10.0.0.1", "unban 10.0.0.1"] {
-        daemon.run(command).fails(1, &["nothing was changed", FILE, "the disk is full"]);
+        sh(repair);
+        eventually("all is stored", || stored().len() == 4 && daemon.status()["store"]["error"].is_null());
     }
-    assert_eq!(["10.0.0.1", "10.0.0.2"].map(passes), [false, true]);
-    assert_eq!((fs::read(FILE).unwrap(), names_in(FOLDER).len()), (before, 1));
+}
 
-    // It still starts, and still bans by itself.
-    reboot(daemon);
-    let daemon = Daemon::start(&flags);
-    offend("10.2.0.1");
-    daemon.process.await_log("the disk is full");
-    assert_eq!(bans(&daemon).len(), 2);
-    fs::remove_file("/var/lib/logs").unwrap();
-    eventually("the automatic ban is stored", || stored().len() == 2);
+#[test]
+fn files_that_are_removed_are_written_again_at_the_latest_at_a_stop() {
+    let _host = quiet_host();
+    let mut daemon = Daemon::start(THREE);
+    daemon.run("ban 10.0.0.1").ok();
+    daemon.run("ban 10.0.0.2").ok();
+    fs::remove_file(JOURNAL).unwrap();
+    eventually("both are stored again", || stored().len() == 2);
+    daemon.process.signal(Signal::STOP);
+    fs::remove_dir_all(FOLDER).unwrap();
+    daemon.process.signal(Signal::INT);
+    assert_eq!((daemon.process.stop(Signal::CONT), stored().len()), (Some(0), 2));
 }
 
 #[test]
@@ -274,14 +305,27 @@ fn the_bans_of_a_dry_run_are_neither_stored_nor_taken_over() {
 }
 
 #[test]
-fn slow_the_most_entries_are_kept_and_one_more_is_refused() {
+fn slow_a_file_with_too_many_entries_is_kept_and_only_those_in_force_are_counted() {
     let _host = quiet_host();
-    let address = |n: u32| std::net::Ipv4Addr::from(0x0a00_0000 + 7 * n).to_string();
-    let entries = (0..100_000).map(|n| format!(r#"{{"kind":"ban","source":"{}","until":null}}"#, address(n)));
-    put(format!(r#"{{"version":1,"saved_at":0,"entries":[{}]}}"#, entries.collect::<Vec<_>>().join(",")));
+    let (now, address) = (unix_millis(), |n: u64| std::net::Ipv4Addr::from(0x0a00_0000 + 7 * n as u32).to_string());
+    // Those that end last are kept.
+    let entries = (0..280_000).map(|n| {
+        let (source, until) = (address(n), now + 86_400_000 - n);
+        match n {
+            ..210_000 => format!(r#"{{"kind":"ban","source":"{source}","until":{until}}}"#),
+            _ => json!({"kind": "automatic", "source": source, "until": until, "length_ms": 1, "forgiven_at": until,
+                "reason": "rule r"})
+            .to_string(),
+        }
+    });
+    let file = format!(r#"{{"version":1,"saved_at":{now},"entries":[{}]}}"#, entries.collect::<Vec<_>>().join(","));
+    put(&file);
     let daemon = Daemon::start(THREE);
-    assert_eq!([0, 99_999, 100_000].map(|n| passes(&address(n))), [false, false, true]);
+    assert_eq!([99_999, 100_000, 275_535, 275_536].map(|n| passes(&address(n))), [false, true, false, true]);
+    let bans = &daemon.status()["bans"];
+    assert_eq!([&bans["manual"], &bans["automatic"]], [100_000, 65_536]);
+    let log = daemon.process.log();
+    let copy = log.split_once("114464 entries").unwrap().1.split_once("kept as ").unwrap().1.lines().next().unwrap();
+    assert!(fs::read_to_string(copy).unwrap() == file);
     daemon.run("ban 192.0.2.1").fails(1, &["100000", "file"]);
-    daemon.run("unban 10.0.0.0").ok();
-    assert_eq!(stored().len(), 99_999);
 }

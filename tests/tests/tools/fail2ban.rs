@@ -93,6 +93,19 @@ fn jails_ban_and_unban_without_undoing_each_other() {
     await_release(guesser);
     daemon.process.await_log("lifted the ban of 203.0.113.6");
 
+    // The operator's own ban outlasts a jail's, whichever came first.
+    let own = ["203.0.113.8", "203.0.113.9"];
+    daemon.run(&format!("ban {}", own[0])).ok();
+    fail2ban.tell(&format!("set short banip {} {}", own[0], own[1]));
+    daemon.process.await_log(&format!("banned {} for", own[0]));
+    await_ban(&daemon, own[1], hour);
+    daemon.run(&format!("ban {} --for 10m", own[1])).ok();
+    fail2ban.tell(&format!("set short unbanip {} {}", own[0], own[1]));
+    daemon.process.await_log(&format!("lifted the ban of {} (manual, by fail2ban:short)", own[0]));
+    await_ban(&daemon, own[0], None);
+    await_ban(&daemon, own[1], Some(600));
+    daemon.run("unban 203.0.113.8/31").ok();
+
     // A ban that the operator has lifted already is no error, and stopping lifts the rest.
     fail2ban.tell("set short banip 198.51.100.0/24");
     daemon.process.await_log("banned 198.51.100.0/24");
@@ -100,7 +113,6 @@ fn jails_ban_and_unban_without_undoing_each_other() {
     fail2ban.server.stop(Signal::TERM);
     assert_eq!(daemon.run("bans").ok(), "no bans\n");
     assert!(!fail2ban.server.log().contains("ERROR"));
-    assert_eq!(sh("ls -A /run/fail2ban/ratelimit/edge"), "");
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod capture;
 mod demo;
 mod explain;
 mod fail2ban;
+mod imports;
 mod log;
 mod manual;
 mod prometheus;

@@ -120,6 +120,10 @@ fn every_alert_is_quiet_until_its_cause_and_every_panel_has_data() {
     raises("RatelimitRedisUnavailable", &mut || _ = redis.child.kill());
     sandbox.write("c.toml", "rate = 'fast'");
     raises("RatelimitReloadFailed", &mut || daemon.run("reload").fails(2, &["not a rate"]));
+    raises("RatelimitStoreFailing", &mut || {
+        sh("mount -o remount,bind,ro /var/lib || true");
+        daemon.run("ban 192.0.2.9").ok();
+    });
     raises("RatelimitDetached", &mut || _ = sh("ip link delete d1 || true"));
 
     let config = "rule = [{ name = 'strict', rate = '1/h', ban = { after = 1, for = '1h' } }]";

@@ -232,8 +232,13 @@ mod tests {
             reason: Reason::SubnetLimit,
             rule: "web".into(),
         };
-        let ban =
-            |n: u32| Listing { source: source(n + 0x1000), expires_in_seconds: Some(3599), reason: "manual".into() };
+        let ban = |n: u32| Listing {
+            source: source(n + 0x1000),
+            expires_in_seconds: Some(3599),
+            reason: "manual".into(),
+            owner: None,
+            comment: None,
+        };
         let mut top = Top {
             sources: (0..100).map(offender).collect(),
             bans: (0..100).map(ban).collect(),

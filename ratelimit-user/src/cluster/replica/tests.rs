@@ -17,6 +17,8 @@ struct Server {
 #[derive(Default)]
 struct Node {
     replica: Replica,
+    /// As the changes alone have made it.
+    stored: Journal,
     /// How far its clock is ahead.
     skew: Millis,
     /// The list that it has read to the end, by when that began.
@@ -50,8 +52,8 @@ impl Node {
     }
 
     fn restart(&mut self, now: Millis) {
-        self.replica.unsaved = true;
-        let stored = serde_json::to_string(&self.replica.take_journal()).unwrap();
+        self.replica.take_unsaved().into_iter().for_each(|change| self.stored.apply(change));
+        let stored = serde_json::to_string(&self.stored).unwrap();
         (self.replica, self.epoch) = (Replica::restore(serde_json::from_str(&stored).unwrap()), None);
         for subject in self.banned.clone() {
             self.make(Change { subject, age: None, ..ban(0, None) }, now);

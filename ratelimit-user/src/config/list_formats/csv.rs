@@ -44,13 +44,11 @@ impl Layout {
         let mut lines = lines.filter(|line| !line.trim_matches(',').is_empty() && !is_comment(line));
         let (first, second) = (lines.next()?, lines.next().unwrap_or_default());
         let layouts = [b',', b';', b'\t'].into_iter().filter_map(|delimiter| {
-            let row = |line: &str| {
-                reader(line.get(..MAX_ROW_BYTES).unwrap_or(line), delimiter).into_records().next()?.ok()
-            };
+            let row =
+                |line: &str| reader(line.get(..MAX_ROW_BYTES).unwrap_or(line), delimiter).into_records().next()?.ok();
             let head = row(first)?;
-            let with_heading = |column: usize| {
-                Some(Self { delimiter, column, heading: Some(content(head.get(column)?).to_owned()) })
-            };
+            let with_heading =
+                |column: usize| Some(Self { delimiter, column, heading: Some(content(head.get(column)?).to_owned()) });
             let filled = head.iter().filter(|field| !content(field).is_empty()).count();
             if let Some(column) = head.iter().position(|field| names_an_address(content(field))) {
                 with_heading(column)

@@ -1,7 +1,7 @@
 //! Who is banned, for how long, and where.
 
 use super::*;
-use crate::{gate::AddressBans, units::Prefix};
+use crate::{bans::Ends, units::Prefix};
 
 const LOGIN: (&str, &str) = ("x-forwarded-uri", "/login");
 
@@ -36,15 +36,15 @@ fn bans_double_up_to_the_maximum_and_are_forgiven_in_time() {
 }
 
 #[test]
-fn a_ban_of_an_address_holds_everywhere_and_then_follows_the_book() {
+fn a_ban_of_an_address_holds_everywhere_and_then_follows_the_table() {
     let rig = Rig::new(&login("", ""));
     offend(&rig, CLIENT);
-    // A copy of the book from before it has heard of the ban.
-    rig.gate.set_standing(AddressBans::as_of(1));
+    // The table has yet to hear of the ban.
+    rig.gate.follow_bans([(prefix(CLIENT.1), Ends::default())]);
     assert_eq!(rig.check(&[CLIENT]).status, 429);
     let new: Vec<_> = rig.gate.take_new_bans().into_iter().map(|(source, ban, _)| (source, ban.length_ns)).collect();
     assert_eq!(new, [(prefix(CLIENT.1), 2 * SECOND)]);
-    rig.gate.set_standing(AddressBans::as_of(2));
+    rig.gate.follow_bans([(prefix(CLIENT.1), Ends::default())]);
     assert_eq!(rig.check(&[CLIENT]).status, 200);
 }
 
@@ -55,7 +55,7 @@ fn without_xdp_a_ban_stays_with_its_rule() {
     assert!(rig.gate.take_new_bans().is_empty());
     assert_eq!(rig.check(&[CLIENT]).status, 200);
     rig.advance(SECOND);
-    assert_eq!(rig.gate.lift_addresses(prefix("203.0.113.0/24")), [prefix(CLIENT.1)]);
+    assert_eq!(rig.gate.lift_addresses(|source| source == prefix(CLIENT.1)).len(), 1);
     assert_eq!(offend(&rig, CLIENT), 2);
 }
 
@@ -75,10 +75,10 @@ fn an_application_lifts_the_ban_of_a_key() {
 fn allowed_addresses_and_trusted_proxies_are_never_banned() {
     let proxies = "trusted_proxies = ['127.0.0.1', '2001:db8::1']";
     let rig = Rig::new(&format!("allow = '192.0.2.1'\n{}{proxies}", login("", "")));
-    let mut standing = AddressBans::as_of(1);
-    standing.allow(prefix("192.0.2.2"), u64::MAX);
-    standing.ban(prefix("192.0.2.0/24"), u64::MAX);
-    rig.gate.set_standing(standing);
+    rig.gate.follow_bans([
+        (prefix("192.0.2.2"), Ends { allowed_until: u64::MAX, ..Ends::default() }),
+        (prefix("192.0.2.0/24"), Ends { banned_until: u64::MAX, ..Ends::default() }),
+    ]);
     let passed = |ip| rig.passed(&[("x-forwarded-for", ip), LOGIN], 10);
     assert_eq!(["192.0.2.1", "192.0.2.2", "192.0.2.3", "127.0.0.1"].map(passed), [10, 10, 0, 1]);
     assert_eq!(rig.rule(0).bans_started, 0);

@@ -39,11 +39,19 @@ pub struct Table<T> {
     full: Cell<bool>,
 }
 
+fn chain_count(capacity: u32) -> usize {
+    2 * capacity.next_power_of_two() as usize
+}
+
+pub fn bytes_when_empty(capacity: u32) -> usize {
+    chain_count(capacity) * size_of::<Link>()
+}
+
 impl<T: Zeroable> Table<T> {
     pub fn new(capacity: u32) -> Self {
         let capacity = capacity.max(1);
         Self {
-            chains: bytemuck::zeroed_slice_box(2 * capacity.next_power_of_two() as usize),
+            chains: bytemuck::zeroed_slice_box(chain_count(capacity)),
             multiplier: getrandom::u64().unwrap_or(0x9e37_79b9_7f4a_7c15) | 1,
             chunks: (0..=capacity as usize / CHUNK).map(|_| OnceCell::new()).collect(),
             capacity,

@@ -5,23 +5,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use tracing::{info, warn};
 
-use super::Limiter;
+use super::{
+    link::{self, Link},
+    network::Interface,
+    program::Program,
+    tallies::Tallies,
+};
 use crate::{
-    config::Mode,
-    kernel::{
-        link::{self, Link},
-        network::Interface,
-        program::Program,
-        tallies::Tallies,
-    },
+    config::{Config, Mode, Process},
     units::{excerpt, join},
 };
 
-/// Each try may run the verifier, and holds up commands meanwhile.
+/// Each try may run the verifier, and holds up `set` and `reload` meanwhile.
 const RETRY: Duration = Duration::from_secs(30);
 
 /// An interface named in the config. It keeps its counters while it is deleted and comes back.
-pub struct Port {
+pub struct Attachment {
     pub name: String,
     pub tallies: Tallies,
     pub link: Option<Link>,
@@ -35,7 +34,7 @@ pub struct Refusal {
     at: Instant,
 }
 
-impl Port {
+impl Attachment {
     /// Whether there is nothing to do for it, given the interface that has its name now.
     pub fn is_settled(&self, interface: Option<&Interface>) -> bool {
         match (&self.link, &self.refusal, interface) {
@@ -52,7 +51,7 @@ pub struct Step {
     pub tallies: Tallies,
     /// None while it is deleted or refused.
     pub interface: Option<Interface>,
-    /// The port whose link stays.
+    /// The attachment whose link stays.
     pub linked: Option<usize>,
     pub program: Option<Program>,
     attached: Option<Link>,
@@ -69,17 +68,20 @@ impl Step {
     }
 }
 
-impl Limiter {
-    pub(super) fn steps(&self, names: &[String], present: &[Interface]) -> Result<Vec<Step>> {
+pub struct Attachments(pub Vec<Attachment>);
+
+impl Attachments {
+    /// `is_running` is false for a daemon's first policy.
+    pub fn steps(&self, config: &Config, present: &[Interface], is_running: bool) -> Result<Vec<Step>> {
+        let names = &config.interfaces;
         let find = |name: &str| present.iter().find(|interface| interface.is_called(name));
-        let is_running = self.path.running.is_some();
         // A restart must not fail over a tunnel that happens to be down, but nor may it succeed with nothing to do.
         let may_wait = is_running || names.iter().any(|name| find(name).is_some());
         let mut steps: Vec<Step> = Vec::new();
         for name in names {
-            let (interface, port) = (find(name), self.ports.iter().find(|port| port.name == *name));
+            let (interface, attachment) = (find(name), self.0.iter().find(|attachment| attachment.name == *name));
             ensure!(
-                interface.is_some() || (port.is_some() && may_wait),
+                interface.is_some() || (attachment.is_some() && may_wait),
                 "there is no interface {}; this host has: {}",
                 excerpt(name),
                 join(present.iter().map(|each| &each.name))
@@ -88,10 +90,12 @@ impl Limiter {
                 interface.is_none() || steps.iter().all(|step| step.interface.as_ref() != interface),
                 "{name} is a second name of an interface that is already listed"
             );
-            let is_linked = |port: &Port| port.link.as_ref().zip(interface).is_some_and(|(link, on)| link.is_on(on));
-            let linked = self.ports.iter().position(is_linked);
-            let tallies = match port.or(linked.map(|port| &self.ports[port])) {
-                Some(port) => port.tallies.clone(),
+            let is_linked = |attachment: &Attachment| {
+                attachment.link.as_ref().zip(interface).is_some_and(|(link, on)| link.is_on(on))
+            };
+            let linked = self.0.iter().position(is_linked);
+            let tallies = match attachment.or(linked.map(|attachment| &self.0[attachment])) {
+                Some(attachment) => attachment.tallies.clone(),
                 None => Tallies::open(None, name)?,
             };
             let mut step = Step {
@@ -101,35 +105,35 @@ impl Limiter {
                 linked,
                 program: None,
                 attached: None,
-                returning: is_running && port.is_some() && linked.is_none(),
+                returning: is_running && attachment.is_some() && linked.is_none(),
                 refusal: None,
             };
             if let Some(interface) = interface {
-                let link = linked.and_then(|port| self.ports[port].link.as_ref());
-                self.check(interface, link).or_else(|error| step.refuse(error))?;
+                let link = linked.and_then(|attachment| self.0[attachment].link.as_ref());
+                Self::check(&config.process, interface, link).or_else(|error| step.refuse(error))?;
             }
             steps.push(step);
         }
         Ok(steps)
     }
 
-    fn check(&self, interface: &Interface, link: Option<&Link>) -> Result<()> {
+    fn check(process: &Process, interface: &Interface, link: Option<&Link>) -> Result<()> {
         interface.is_raw_ip()?;
         let Some(Link { mode, .. }) = link else { return link::ensure_free(interface) };
         ensure!(
-            [Mode::Auto, *mode].contains(&self.setup.mode),
+            [Mode::Auto, *mode].contains(&process.mode),
             "{} is still attached in {mode} mode, and changing that leaves a gap: run {} first",
             interface.name,
-            self.setup.instance.command("detach")
+            process.instance.command("detach")
         );
         Ok(())
     }
 
     /// New links come first, as they are the likelier to fail and are undone by being dropped.
-    pub(super) fn switch(&self, steps: &mut [Step]) -> Result<()> {
+    pub fn switch(&self, steps: &mut [Step], wanted: Mode) -> Result<()> {
         for step in steps.iter_mut().filter(|step| step.linked.is_none()) {
             if let (Some(program), Some(interface)) = (step.program.take(), &step.interface) {
-                match Link::attach(program, interface, self.setup.mode) {
+                match Link::attach(program, interface, wanted) {
                     Ok(link) => step.attached = Some(link),
                     Err(error) => step.refuse(error)?,
                 }
@@ -137,7 +141,7 @@ impl Limiter {
         }
         let swaps = steps
             .iter()
-            .filter_map(|step| Some((&step.name, self.ports[step.linked?].link.as_ref()?, step.program.as_ref()?)));
+            .filter_map(|step| Some((&step.name, self.0[step.linked?].link.as_ref()?, step.program.as_ref()?)));
         for (done, (name, link, program)) in swaps.clone().enumerate() {
             let swapped = link.swap(program).or_else(|error| match error.raw_os_error() {
                 // Deleted a moment ago, which the next look at the interfaces deals with.
@@ -156,11 +160,11 @@ impl Limiter {
         Ok(())
     }
 
-    pub(super) fn adopt(&mut self, steps: Vec<Step>, first: bool) {
-        let mut old = std::mem::take(&mut self.ports);
+    pub fn adopt(&mut self, steps: Vec<Step>, first: bool) {
+        let mut old = std::mem::take(&mut self.0);
         for Step { name, tallies, linked, program, attached, refusal, .. } in steps {
             let mut link = attached.or_else(|| old[linked?].link.take());
-            let before = old.iter().find(|port| port.name == name);
+            let before = old.iter().find(|attachment| attachment.name == name);
             if let Some(link) = &mut link {
                 link.program = program.or(link.program.take());
                 let why = link.fallback.as_ref().map_or(String::new(), |why| format!(" ({why})"));
@@ -170,16 +174,16 @@ impl Limiter {
                     Some(_) => {}
                 }
             } else if let Some(Refusal { why, .. }) = &refusal {
-                if before.and_then(|port| port.refusal.as_ref()).is_none_or(|before| before.why != *why) {
+                if before.and_then(|attachment| attachment.refusal.as_ref()).is_none_or(|before| before.why != *why) {
                     warn!("{name} is back, but is not protected: {why}");
                 }
-            } else if first || before.is_some_and(|port| port.link.is_some()) {
+            } else if first || before.is_some_and(|attachment| attachment.link.is_some()) {
                 warn!("{name} is gone, and will be attached again if it comes back");
             }
-            self.ports.push(Port { name, tallies, link, refusal });
+            self.0.push(Attachment { name, tallies, link, refusal });
         }
-        for Port { name, link, .. } in old {
-            if link.inspect(Link::detach).is_some() && self.ports.iter().all(|port| port.name != name) {
+        for Attachment { name, link, .. } in old {
+            if link.inspect(Link::detach).is_some() && self.0.iter().all(|attachment| attachment.name != name) {
                 info!("detached from {name}");
             }
         }

@@ -1,7 +1,7 @@
 //! The table of automatic bans, which the XDP program and the daemon both write.
 
 use std::sync::{
-    Arc,
+    Arc, Mutex, MutexGuard, PoisonError,
     atomic::Ordering::{Relaxed, Release},
 };
 
@@ -15,29 +15,58 @@ use ratelimit_common::{
 };
 
 use super::{
+    clock,
     map::Map,
     maps::Maps,
     sys::{Mapped, wait_for_packets_in_flight},
 };
 use crate::{
-    policy::{Policy, pack_lengths, unpack_lengths},
+    policy::{Policy, RuleSlots, pack_lengths, unpack_lengths},
     units::Prefix,
 };
 
 #[derive(Clone)]
-pub struct Bans {
+pub struct AutomaticBans {
     map: Map<Source, Ban>,
     state: Arc<Mapped<State>>,
     cache: Arc<Mapped<Cache>>,
+    rules: Arc<Mutex<BanningRules>>,
+}
+
+/// The rules that can start a ban now: during a change of policy, those of both.
+#[derive(Default)]
+struct BanningRules {
+    lengths: Vec<(Family, u8)>,
+    /// By slot.
+    names: Vec<String>,
+}
+
+fn lengths_of(policy: &Policy) -> impl Iterator<Item = (Family, u8)> {
+    Family::BOTH.into_iter().flat_map(|family| policy.ban_lengths(family as usize).map(move |length| (family, length)))
 }
 
 fn key(source: Prefix, dry_run: bool) -> Source {
     source.key(if dry_run { DRY_RUN } else { 0 })
 }
 
-impl Bans {
+impl AutomaticBans {
     pub(super) fn new(maps: &Maps) -> Self {
-        Self { map: maps.bans.clone(), state: maps.state.clone(), cache: maps.cache.clone() }
+        Self { map: maps.bans.clone(), state: maps.state.clone(), cache: maps.cache.clone(), rules: Arc::default() }
+    }
+
+    /// Also held while the filter or the lengths are written anew.
+    fn rules(&self) -> MutexGuard<'_, BanningRules> {
+        self.rules.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// None for a ban that the daemon wrote.
+    pub fn rule_of(&self, ban: &Ban) -> Option<String> {
+        self.rules().names.get(ban.slot as usize).cloned()
+    }
+
+    /// Bans that rules could not store.
+    pub fn missed(&self) -> u64 {
+        self.state.bans_missed.word.get()
     }
 
     /// Each with whether a dry run made it. Those that have ended are here until they are removed.
@@ -69,7 +98,7 @@ impl Bans {
     }
 
     pub fn put(&self, source: Prefix, dry_run: bool, ban: Ban) -> Result<()> {
-        if super::now() < ban.until {
+        if clock::now() < ban.until {
             self.add_lengths(source.family(), [source.length()])?;
         }
         let key = key(source, dry_run);
@@ -97,6 +126,7 @@ impl Bans {
 
     /// Fills the filter afresh if it may lack a ban. Until then, and if this fails, every packet looks its source up.
     pub(super) fn complete_filter(&self) {
+        let _only_one = self.rules();
         if self.state.ban_filter_is_whole.get() != 0 {
             return;
         }
@@ -108,16 +138,33 @@ impl Bans {
         }
     }
 
-    /// Makes the program look for bans of the lengths that a policy's rules will make.
+    /// Comes before a policy is in force. Makes the program look for bans of the lengths that its rules will make.
     pub(super) fn make_room_for(&self, policy: &Policy) -> Result<()> {
-        Family::BOTH.into_iter().try_for_each(|family| self.add_lengths(family, policy.ban_lengths(family as usize)))
+        let mut rules = self.rules();
+        Family::BOTH
+            .into_iter()
+            .try_for_each(|family| self.add_lengths(family, policy.ban_lengths(family as usize)))?;
+        rules.lengths.extend(lengths_of(policy));
+        rules.lengths.sort_unstable();
+        rules.lengths.dedup();
+        Ok(())
+    }
+
+    pub(super) fn name_rules(&self, slots: &RuleSlots) {
+        self.rules().names = slots.names.clone();
+    }
+
+    /// Comes when no packet is under an earlier policy.
+    pub(super) fn keep_room_only_for(&self, policy: &Policy) {
+        self.rules().lengths = lengths_of(policy).collect();
     }
 
     /// Stops the program looking for lengths that neither a rule nor a running ban has.
-    pub fn trim_lengths(&self, policy: &Policy, running: impl Iterator<Item = Prefix> + Clone) {
+    pub fn trim_lengths(&self, running: impl Iterator<Item = (Family, u8)>) {
+        let rules = self.rules();
+        let in_use = Vec::from_iter(rules.lengths.iter().copied().chain(running));
         for family in Family::BOTH {
-            let in_use = running.clone().filter(|source| source.family() == family).map(Prefix::length);
-            if let Some(packed) = pack_lengths(policy.ban_lengths(family as usize).chain(in_use)) {
+            if let Some(packed) = pack_lengths(in_use.iter().filter(|each| each.0 == family).map(|each| each.1)) {
                 family.pick(&self.state.ban_lengths).set(packed);
             }
         }

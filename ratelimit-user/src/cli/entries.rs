@@ -1,0 +1,74 @@
+//! The arguments of `ban`, `unban`, `allow` and `unallow`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use crate::{
+    bans::{Label, MAX_ENTRIES},
+    config::{Invalid, ListReader},
+    control::{Addition, Removal, Sources},
+    units::{Period, Prefix, Span},
+};
+
+#[derive(Args)]
+pub struct Selection {
+    /// Addresses, or prefixes such as 203.0.113.0/24
+    #[arg(value_name = "CIDR", required_unless_present = "file")]
+    sources: Vec<Prefix>,
+    /// The addresses in this list too, or - for standard input
+    #[arg(long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Touch only this owner's entries, which are kept apart from yours; for programs such as fail2ban
+    #[arg(long, value_name = "NAME")]
+    owner: Option<Label>,
+}
+
+#[derive(Args)]
+pub struct Terms {
+    #[command(flatten)]
+    selection: Selection,
+    /// How long it lasts, such as 10m or 7d [default: until lifted]
+    #[arg(long = "for", value_name = "DURATION")]
+    length: Option<Period>,
+    /// Keep an entry that lasts longer, where otherwise this one replaces it
+    #[arg(long)]
+    extend: bool,
+    /// A note to show beside it
+    #[arg(long, value_name = "TEXT")]
+    comment: Option<Label>,
+}
+
+impl Selection {
+    fn read(&self, has_options: bool) -> Result<Sources, Invalid> {
+        let file =
+            self.file.as_ref().map(|file| if file == Path::new("-") { "/dev/stdin".into() } else { file.clone() });
+        let listed = ListReader::default().read(Vec::new(), file.as_slice()).map_err(Invalid)?;
+        let all = self.sources.iter().copied().chain(listed.as_written().flat_map(Span::prefixes));
+        let mut sources = std::collections::BTreeSet::new();
+        for source in all {
+            if sources.insert(source) && sources.len() > MAX_ENTRIES {
+                return Err(Invalid(format!(
+                    "one command takes at most {MAX_ENTRIES} sources: put more in a list file"
+                )));
+            }
+        }
+        match Vec::from_iter(sources) {
+            none if none.is_empty() => Err(Invalid("the list holds no addresses".into())),
+            one if one.len() == 1 && !has_options && self.owner.is_none() => Ok(Sources::One(one[0])),
+            many => Ok(Sources::Many(many)),
+        }
+    }
+
+    pub fn removal(self) -> Result<Removal, Invalid> {
+        Ok(Removal { source: self.read(false)?, owner: self.owner })
+    }
+}
+
+impl Terms {
+    pub fn addition(self) -> Result<Addition, Invalid> {
+        let Self { selection, length, extend, comment } = self;
+        let source = selection.read(extend || comment.is_some())?;
+        Ok(Addition { source, length, extend, owner: selection.owner, comment })
+    }
+}

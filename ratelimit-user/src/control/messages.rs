@@ -1,0 +1,101 @@
+//! What a command asks, and what the daemon answers.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bans::Label,
+    units::{Amount, Period, Prefix},
+};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Top,
+    Bans,
+    /// The rate is text, so that the daemon checks it as it would any other.
+    Set {
+        rule: Option<String>,
+        rate: Option<String>,
+        burst: Option<Amount>,
+    },
+    Reload,
+    Ban(Addition),
+    Unban(Removal),
+    Allow(Addition),
+    Unallow(Removal),
+    Explain {
+        address: IpAddr,
+    },
+    Detach,
+}
+
+impl Request {
+    pub fn only_reads(&self) -> bool {
+        matches!(self, Self::Status | Self::Top | Self::Bans | Self::Explain { .. })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Addition {
+    pub source: Sources,
+    pub length: Option<Period>,
+    #[serde(default)]
+    pub extend: bool,
+    pub owner: Option<Label>,
+    pub comment: Option<Label>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Removal {
+    pub source: Sources,
+    pub owner: Option<Label>,
+}
+
+/// An older daemon takes only `One`, and would ignore the fields that it does not know. So they go with `Many`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Sources {
+    One(Prefix),
+    Many(Vec<Prefix>),
+}
+
+impl From<Sources> for Vec<Prefix> {
+    fn from(sources: Sources) -> Self {
+        match sources {
+            Sources::One(source) => vec![source],
+            Sources::Many(sources) => sources,
+        }
+    }
+}
+
+/// The answer to a command that changes something.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub lines: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl From<String> for Report {
+    fn from(line: String) -> Self {
+        Self { lines: vec![line], warnings: Vec::new() }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Reply<T> {
+    Ok(T),
+    /// A wrong flag or config.
+    Invalid(String),
+    Failed(String),
+}
+
+/// A reply, ready to send.
+pub struct Answer(pub(super) Vec<u8>);
+
+pub fn answer(value: &impl Serialize) -> anyhow::Result<Answer> {
+    Ok(Answer(serde_json::to_vec(&Reply::Ok(value))?))
+}

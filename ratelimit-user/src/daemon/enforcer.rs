@@ -1,0 +1,165 @@
+//! The task that keeps a policy in force: on the interfaces as they come and go, in the pins, and in the gate.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tracing::warn;
+
+use super::{
+    settings::Settings,
+    task::{Complaint, Worker},
+};
+use crate::{
+    config::Invalid,
+    control::Report,
+    gate::Gate,
+    kernel::{self, Handle, Limiter},
+    observe::Reloads,
+    units::Amount,
+};
+
+const LOOK_AROUND_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct InForce {
+    pub settings: Settings,
+    /// None with no interfaces.
+    pub limiter: Option<Handle>,
+    pub ssh_ports: Vec<u16>,
+    pub reloads: Reloads,
+}
+
+impl InForce {
+    pub fn largest_packet(&self) -> u32 {
+        self.limiter.as_ref().map_or(1500, Handle::largest_packet)
+    }
+
+    pub fn describe(&self) -> Report {
+        self.settings.report(&self.ssh_ports, self.largest_packet())
+    }
+}
+
+pub struct Enforcer {
+    in_force: Arc<InForce>,
+    /// None with no interfaces, and once the daemon has let go of them.
+    limiter: Option<Limiter>,
+    gate: Option<Arc<Gate>>,
+    interfaces_changed: Arc<AtomicBool>,
+    looked_around: Instant,
+    about_interfaces: Complaint,
+}
+
+impl Enforcer {
+    /// Puts the first policy in force.
+    pub fn start(settings: Settings, limiter: Option<Limiter>, gate: Option<Arc<Gate>>) -> Result<Self> {
+        let interfaces_changed = Arc::new(AtomicBool::new(true));
+        let changed = interfaces_changed.clone();
+        if let Some(Err(error)) =
+            limiter.is_some().then(|| kernel::network::watch(move || changed.store(true, Relaxed)))
+        {
+            warn!("interfaces will be checked only once a second: {error:#}");
+        }
+        let in_force =
+            InForce { settings: settings.clone(), limiter: None, ssh_ports: Vec::new(), reloads: Reloads::default() };
+        let mut enforcer = Self {
+            in_force: in_force.into(),
+            limiter,
+            gate,
+            interfaces_changed,
+            looked_around: Instant::now(),
+            about_interfaces: Complaint::default(),
+        };
+        enforcer.enforce(settings, true)?;
+        Ok(enforcer)
+    }
+
+    /// Replaces the policy, or fails and changes nothing. `find_ssh` searches for the SSH ports anew.
+    fn enforce(&mut self, settings: Settings, find_ssh: bool) -> Result<()> {
+        let mut ssh_ports = self.in_force.ssh_ports.clone();
+        if let Some(limiter) = &mut self.limiter {
+            let search = || if find_ssh { kernel::ssh::ports() } else { ssh_ports };
+            ssh_ports = settings.config().ssh_ports.clone().unwrap_or_else(search);
+            let enforced = limiter.enforce(&settings.policy, &ssh_ports);
+            kernel::release_free_memory();
+            enforced?;
+        }
+        self.gate.iter().zip(&settings.gate).for_each(|(gate, section)| gate.configure(section, settings.config()));
+        let (limiter, reloads) = (self.limiter.as_ref().map(Limiter::handle), self.in_force.reloads.clone());
+        self.in_force = InForce { settings, limiter, ssh_ports, reloads }.into();
+        Ok(())
+    }
+
+    pub fn set(&mut self, rule: Option<&str>, rate: Option<&str>, burst: Option<Amount>) -> Result<Report> {
+        let rate = rate.map(str::parse).transpose().map_err(Invalid)?;
+        let (settings, line) = self.in_force.settings.retuned(rule, rate, burst, self.in_force.largest_packet())?;
+        self.enforce(settings, false)?;
+        Ok(line.into())
+    }
+
+    /// Counts the reload, also one whose files could not be read.
+    pub fn reload(&mut self, read: Result<Settings>) -> Result<()> {
+        let result = read.and_then(|mut settings| {
+            settings.follow(&self.in_force.settings)?;
+            self.enforce(settings, true)
+        });
+        let result = result.map_err(|error| error.context("the reload changed nothing"));
+        let reloads = &mut Arc::make_mut(&mut self.in_force).reloads;
+        reloads.last_error = result.as_ref().err().map(|error| format!("{error:#}"));
+        *if result.is_ok() { &mut reloads.succeeded } else { &mut reloads.failed } += 1;
+        result
+    }
+
+    /// Lets go of the interfaces. With `persist` the limiter stays on them if it is pinned, and this says so.
+    pub fn finish(&mut self, persist: bool) -> Result<bool> {
+        let Some(mut limiter) = self.limiter.take() else { return Ok(false) };
+        if persist {
+            limiter.restore_links();
+            limiter.restore_pins();
+        }
+        let stays = persist && limiter.handle().is_pinned();
+        if !stays {
+            limiter.detach()?;
+        }
+        Ok(stays)
+    }
+
+    fn follow_interfaces(&mut self) -> Result<()> {
+        if self.limiter.as_ref().map(Limiter::is_outdated).transpose()? == Some(true) {
+            self.enforce(self.in_force.settings.clone(), false)?;
+        }
+        Ok(())
+    }
+}
+
+impl Worker for Enforcer {
+    const NAME: &str = "enforcer";
+    /// The kernel tells nobody when a link is detached, and until this is noticed the interface is open.
+    const TICK: Duration = Duration::from_millis(25);
+    type View = InForce;
+
+    fn tick(&mut self) {
+        let Some(limiter) = &mut self.limiter else { return };
+        limiter.log_diagnostics();
+        let is_due = self.looked_around.elapsed() >= LOOK_AROUND_EVERY;
+        if limiter.restore_links() | (is_due && limiter.restore_pins()) {
+            Arc::make_mut(&mut self.in_force).limiter = Some(limiter.handle());
+        }
+        if self.interfaces_changed.swap(false, Relaxed) || is_due {
+            let followed = self.follow_interfaces();
+            self.about_interfaces.note(followed);
+        }
+        if is_due {
+            self.looked_around = Instant::now();
+        }
+    }
+
+    fn view(&self) -> Arc<InForce> {
+        self.in_force.clone()
+    }
+}

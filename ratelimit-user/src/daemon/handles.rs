@@ -1,0 +1,24 @@
+//! The way to each of the daemon's parts. It holds none of their state.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+
+use super::{bans::BanSync, enforcer::Enforcer, offenders::Offenders, storage::Storage, task::Task};
+use crate::{cluster::Cluster, config::Origin, gate::Gate};
+
+pub struct Daemon {
+    pub origin: Origin,
+    /// On the kernel's clock.
+    pub started: u64,
+    pub deadline: Option<u64>,
+    pub enforcer: Task<Enforcer>,
+    pub bans: Task<BanSync>,
+    pub storage: Task<Storage>,
+    pub offenders: Task<Offenders>,
+    pub gate: Option<Arc<Gate>>,
+    pub cluster: Option<Arc<Cluster>>,
+    /// Held by a reload, so that the files that were read last are those in force.
+    pub reloading: Mutex<()>,
+    pub stop: Notify,
+}

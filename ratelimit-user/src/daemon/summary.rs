@@ -1,0 +1,103 @@
+//! The task that sums up in the log: a line every few seconds while anything is refused, and one when the flood
+//! defence starts or stops.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tracing::{info, warn};
+
+use super::{
+    handles::Daemon,
+    snapshot::Snapshot,
+    task::{Complaint, Worker},
+};
+use crate::{observe::Reason, units::join};
+
+const SUMMARY_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Summary {
+    daemon: Arc<Daemon>,
+    /// The last line's counters, or the last second's while nothing is refused.
+    base: Snapshot,
+    since: Instant,
+    logged: Option<Instant>,
+    defending: bool,
+    about_snapshots: Complaint,
+}
+
+impl Summary {
+    pub fn new(daemon: Arc<Daemon>) -> Self {
+        let (base, about_snapshots) = (daemon.snapshot().unwrap_or_default(), Complaint::default());
+        Self { daemon, base, since: Instant::now(), logged: None, defending: false, about_snapshots }
+    }
+
+    fn update(&mut self, now: Snapshot) {
+        let table = format!("the table holds {} of {} sources", now.sources.tracked, now.sources.capacity);
+        match (std::mem::replace(&mut self.defending, now.defence.active), now.defence.active, now.defence.new_sources)
+        {
+            (false, true, Some(rate)) => {
+                warn!(
+                    "the flood defence is active: new sources are over their budget of {rate}, or too many for the table; {table}"
+                )
+            }
+            (true, false, _) => info!("the flood defence has stood down; {table}"),
+            _ => {}
+        }
+
+        if now.packets.refused() > self.base.packets.refused() {
+            if self.logged.is_some_and(|logged| logged.elapsed() < SUMMARY_EVERY) {
+                return;
+            }
+            let worst = self.daemon.worst_sources().into_iter().flatten().next();
+            // One packet of a forged flood stands for thousands in the sample, and is nobody worth naming.
+            let worst = worst
+                .filter(|worst| worst.reason != Reason::NewSource)
+                .map(|worst| format!("; worst source {}", worst.source));
+            info!("{}{}", self.line(&now), worst.unwrap_or_default());
+            self.logged = Some(Instant::now());
+        }
+        (self.base, self.since) = (now, Instant::now());
+    }
+
+    fn line(&self, now: &Snapshot) -> String {
+        let (before, after) = (self.base.packets, now.packets);
+        let mut reasons = BTreeMap::<String, i128>::new();
+        for (snapshot, sign) in [(now, 1), (&self.base, -1)] {
+            for counter in snapshot.counters.iter().filter(|counter| counter.verdict.refuses()) {
+                *reasons.entry(counter.reason.to_string()).or_default() += sign * i128::from(counter.packets);
+            }
+        }
+        let refusals =
+            [("dropped", after.dropped, before.dropped), ("would drop", after.would_drop, before.would_drop)];
+        format!(
+            "{} packets in {:.0}s ({}), passed {}",
+            join(
+                refusals
+                    .iter()
+                    .filter(|(_, after, before)| after > before)
+                    .map(|(verb, after, before)| format!("{verb} {}", after - before))
+            ),
+            self.since.elapsed().as_secs_f64().max(1.0),
+            join(reasons.iter().filter(|(_, count)| **count > 0).map(|(reason, count)| format!("{reason} {count}"))),
+            after.passed.saturating_sub(before.passed),
+        )
+    }
+}
+
+impl Worker for Summary {
+    const NAME: &str = "summary";
+    const TICK: Duration = Duration::from_secs(1);
+    type View = ();
+
+    fn tick(&mut self) {
+        let updated = self.daemon.snapshot().map(|snapshot| self.update(snapshot));
+        self.about_snapshots.note(updated);
+    }
+
+    fn view(&self) -> Arc<()> {
+        Arc::default()
+    }
+}

@@ -1,0 +1,59 @@
+//! The maps and links of the policy in force. Any thread can use one, also while the next policy is being loaded.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use ratelimit_common::{
+    Verdict,
+    layout::{NO_RULE_SLOT, State},
+    tally::Count,
+};
+
+use super::{link::LinkStatus, maps::Maps, pins::Pins, tallies::Tallies};
+use crate::{observe, policy::RuleSlots};
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) maps: Maps,
+    pub(super) slots: Arc<RuleSlots>,
+    pub(super) interfaces: Vec<(String, Tallies, Option<LinkStatus>)>,
+    /// With the names that it should have. None if the limiter could not be pinned.
+    pub(super) pins: Option<(Pins, Vec<String>)>,
+    pub(super) largest_packet: u32,
+}
+
+impl Handle {
+    pub fn is_pinned(&self) -> bool {
+        self.pins.as_ref().is_some_and(|(pins, names)| pins.has_all(names))
+    }
+
+    pub fn largest_packet(&self) -> u32 {
+        self.largest_packet
+    }
+
+    pub fn slots(&self) -> &RuleSlots {
+        &self.slots
+    }
+
+    pub fn state(&self) -> &State {
+        &self.maps.state
+    }
+
+    pub fn interfaces(&self) -> Vec<observe::Interface> {
+        let interfaces = self.interfaces.iter().map(|(name, _, link)| {
+            let mode = link.as_ref().and_then(LinkStatus::mode);
+            observe::Interface { name: name.clone(), mode: mode.map_or("detached".into(), |mode| mode.to_string()) }
+        });
+        interfaces.collect()
+    }
+
+    /// Every counter that is not zero, with its interface.
+    pub fn counts(&self) -> Result<Vec<(&str, Verdict, Count)>> {
+        let mut all = Vec::new();
+        for (name, tallies, _) in &self.interfaces {
+            let counts = tallies.counts((0..self.slots.names.len() as u32).chain([NO_RULE_SLOT]))?;
+            all.extend(counts.into_iter().map(|(verdict, count)| (name.as_str(), verdict, count)));
+        }
+        Ok(all)
+    }
+}
