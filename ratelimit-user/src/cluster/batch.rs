@@ -25,19 +25,24 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(CHARGE_SCRIPT));
 /// Gives `CHARGE_SCRIPT` its keys and arguments.
 pub fn invocation<'a>(script: &'a Script, keys: &Keys, queries: &[(&[Charge], Mode)]) -> ScriptInvocation<'a> {
     let mut invocation = script.prepare_invoke();
-    let mut terms = Vec::new();
+    // With the start of their keys.
+    let (mut known, mut key) = (Vec::<(_, String)>::new(), Vec::new());
     for &(charges, mode) in queries {
-        invocation.arg(if mode == Mode::Peek { -1 } else { 1 } * charges.len() as i64);
-        for Charge { rule, key, algorithm, rate, capacity, cost, max_delay_ns, dry_run, .. } in charges {
+        for (place, charge) in (1..).zip(charges) {
+            let Charge { rule, algorithm, rate, capacity, cost, max_delay_ns, dry_run, .. } = charge;
             let (meter, period) = (meter(*algorithm), rate.pace().period_ns.div_ceil(1000));
-            invocation.key(keys.budget("gate", *dry_run, rule, meter, key));
-            let own = (rule, (meter, rate.count, period, capacity, cost, max_delay_ns / 1000, dry_run));
-            if let Some(index) = terms.iter().position(|known| *known == own) {
-                invocation.arg(index + 1);
-            } else {
-                terms.push(own);
-                invocation.arg(terms.len()).arg(own.1);
+            let flags = (dry_run, mode == Mode::Spend, place == charges.len());
+            let terms = (rule, (meter, rate.count, period, capacity, cost, max_delay_ns / 1000, flags));
+            let index = known.iter().position(|(each, _)| *each == terms).unwrap_or(known.len());
+            invocation.arg(index);
+            if index == known.len() {
+                invocation.arg(terms.1);
+                known.push((terms, keys.budget("gate", *dry_run, rule, meter, "")));
             }
+            key.clear();
+            key.extend_from_slice(known[index].1.as_bytes());
+            key.extend_from_slice(&charge.key.hex());
+            invocation.key(&key[..]);
         }
     }
     invocation

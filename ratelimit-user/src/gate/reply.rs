@@ -1,9 +1,6 @@
 //! Decisions and faults, as HTTP.
 
-use std::{
-    fmt::{self, Formatter},
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use http::StatusCode;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
@@ -99,7 +96,7 @@ impl Decision {
         self.add_budgets(&mut response);
         if let Some(error) = self.error() {
             response.status = StatusCode::TOO_MANY_REQUESTS;
-            response.add_header("retry-after", self.wait_ns.div_ceil(SECOND));
+            response.add_number("retry-after", self.wait_ns.div_ceil(SECOND));
             response.add_header(ERROR, error);
         }
         response
@@ -117,32 +114,35 @@ impl Decision {
         };
         let Some(tightest) = tightest else { return };
         let unix_now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-        response.add_header("x-ratelimit-limit", tightest.descriptor.quota().capacity(1));
-        response.add_header("x-ratelimit-remaining", tightest.answer.remaining);
-        response.add_header("x-ratelimit-reset", unix_now.saturating_add(answer(tightest).reset_ns).div_ceil(SECOND));
+        response.add_number("x-ratelimit-limit", tightest.descriptor.quota().capacity(1));
+        response.add_number("x-ratelimit-remaining", tightest.answer.remaining);
+        response.add_number("x-ratelimit-reset", unix_now.saturating_add(answer(tightest).reset_ns).div_ceil(SECOND));
 
         let policy = |outcome: &Outcome| in_whole_seconds(outcome.descriptor.quota().rate);
         // The draft's `t` is the time in which a client can use no more than `r`. It must not outlast `Retry-After`.
         let window_ns = |outcome: &Outcome| if is_refusal { outcome.answer.wait_ns } else { answer(outcome).refill_ns };
         let budget = |outcome: &Outcome| [outcome.answer.remaining, window_ns(outcome).div_ceil(SECOND)];
-        response.add_header("ratelimit-policy", fmt::from_fn(|f| write_list(f, shown(), ['q', 'w'], policy)));
-        response.add_header("ratelimit", fmt::from_fn(|f| write_list(f, shown(), ['r', 't'], budget)));
+        response.add_header("ratelimit-policy", &list(shown(), [";q=", ";w="], policy));
+        response.add_header("ratelimit", &list(shown(), [";r=", ";t="], budget));
     }
 }
 
 /// A structured field that gives each rule's name, with two parameters.
-fn write_list<'a>(
-    f: &mut Formatter,
+fn list<'a>(
     outcomes: impl Iterator<Item = &'a Outcome>,
-    [first, second]: [char; 2],
+    parameters: [&str; 2],
     values: impl Fn(&Outcome) -> [u64; 2],
-) -> fmt::Result {
-    for (index, outcome) in outcomes.enumerate() {
-        let (name, values) = (utf8_percent_encode(&outcome.descriptor.rule.name, ESCAPED), values(outcome));
-        let comma = if index == 0 { "" } else { ", " };
-        write!(f, "{comma}\"{name}\";{first}={};{second}={}", values[0], values[1])?;
+) -> String {
+    let mut text = String::with_capacity(64);
+    for outcome in outcomes {
+        text.push_str(if text.is_empty() { "\"" } else { ", \"" });
+        text.extend(utf8_percent_encode(&outcome.descriptor.rule.name, ESCAPED));
+        text.push('"');
+        for (parameter, value) in parameters.into_iter().zip(values(outcome)) {
+            text.extend([parameter, itoa::Buffer::new().format(value)]);
+        }
     }
-    Ok(())
+    text
 }
 
 /// The same rate as a count and a window, which the draft gives in whole seconds.

@@ -27,11 +27,17 @@ struct Call {
     cost: Option<u64>,
 }
 
-/// What is left to do once a request has been read.
+/// What is left of a request once it has been read, so that one which has to wait holds no buffer.
+pub struct Routed {
+    settings: Arc<Settings>,
+    work: Result<Work, Fault>,
+    is_for_nginx: bool,
+}
+
 enum Work {
     Check(IpAddr, Vec<Descriptor>),
     /// With what remains to a key that no budget applies to.
-    Take(Option<IpAddr>, Option<Descriptor>, u64),
+    Take(Option<IpAddr>, Vec<Descriptor>, u64),
     Respond(Response),
 }
 
@@ -40,12 +46,7 @@ pub fn needs_body(target: &str) -> bool {
 }
 
 impl Gate {
-    /// Reads the request at once, so that one which has to wait holds no buffer.
-    pub(super) fn answer<'a>(
-        self: &'a Arc<Self>,
-        request: Request,
-        peer: IpAddr,
-    ) -> impl Future<Output = Response> + use<'a> {
+    pub(super) fn route(&self, request: Request, peer: IpAddr) -> Routed {
         let (settings, route) = (self.settings(), path::of(request.target.as_bytes()));
         let work = match route {
             b"/check" | b"/auth-request" => self.check(&settings, &request, peer),
@@ -54,20 +55,26 @@ impl Gate {
             b"/healthz" => Ok(Work::Respond(Response::default())),
             _ => Err(Fault::UnknownRoute),
         };
-        let is_for_nginx = route == b"/auth-request";
-        async move {
-            let (client, descriptors, unlimited) = match work {
-                Ok(Work::Check(client, descriptors)) => (Some(client), descriptors, None),
-                Ok(Work::Take(client, descriptor, unlimited)) => (client, Vec::from_iter(descriptor), Some(unlimited)),
-                Ok(Work::Respond(response)) => return response,
-                Err(fault) => {
-                    self.invalid.fetch_add(1, Relaxed);
-                    return adapted(fault.response(), is_for_nginx);
-                }
-            };
-            let decision = self.decide(&settings, client, descriptors).await;
-            adapted(unlimited.map_or_else(|| decision.for_proxy(), |all| decision.for_application(all)), is_for_nginx)
+        Routed { settings, work, is_for_nginx: route == b"/auth-request" }
+    }
+
+    pub(super) async fn answer(self: &Arc<Self>, Routed { settings, work, is_for_nginx }: Routed) -> Response {
+        let mut response = match work {
+            Ok(Work::Check(client, descriptors)) => self.decide(&settings, Some(client), descriptors).await.for_proxy(),
+            Ok(Work::Take(client, descriptors, unlimited)) => {
+                self.decide(&settings, client, descriptors).await.for_application(unlimited)
+            }
+            Ok(Work::Respond(response)) => response,
+            Err(fault) => {
+                self.invalid.fetch_add(1, Relaxed);
+                fault.response()
+            }
+        };
+        // To nginx any other status is a failure of the gate's.
+        if is_for_nginx && !response.status.is_success() {
+            response.status = StatusCode::FORBIDDEN;
         }
+        response
     }
 
     fn check(&self, settings: &Settings, request: &Request, peer: IpAddr) -> Result<Work, Fault> {
@@ -84,16 +91,10 @@ impl Gate {
     }
 }
 
-/// To nginx any other status is a failure of the gate's.
-fn adapted(response: Response, is_for_nginx: bool) -> Response {
-    let status = if is_for_nginx && !response.status.is_success() { StatusCode::FORBIDDEN } else { response.status };
-    Response { status, ..response }
-}
-
 fn take(settings: &Settings, Call { rule, key, cost }: Call) -> Result<Work, Fault> {
     let (client, descriptor) = settings.named_descriptor(&rule, &key);
     let descriptor = descriptor.map(|descriptor| descriptor.costing(cost.unwrap_or(rule.quota.cost.into())));
-    Ok(Work::Take(client, descriptor.transpose()?, rule.quota.capacity(1)))
+    Ok(Work::Take(client, Vec::from_iter(descriptor.transpose()?), rule.quota.capacity(1)))
 }
 
 fn read_call(settings: &Settings, request: Request, peer: IpAddr) -> Result<Call, Fault> {

@@ -73,8 +73,8 @@ pub async fn serve(gate: Arc<Gate>, listener: TcpListener) {
 
 async fn serve_connection(gate: &Arc<Gate>, mut connection: Connection<'_>, peer: IpAddr) {
     let end = loop {
-        match connection.next(routes::needs_body, |request| gate.answer(request, peer)).await {
-            Ok(response) => connection.send(response.await).await,
+        match connection.next(routes::needs_body, |request| gate.route(request, peer)).await {
+            Ok(routed) => connection.send(gate.answer(routed).await).await,
             Err(end) => break end,
         }
     };

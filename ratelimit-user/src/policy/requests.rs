@@ -23,11 +23,15 @@ impl Digest {
     pub fn of_source(source: Prefix) -> Self {
         Self::of(source.to_string().as_bytes())
     }
+
+    pub fn hex(self) -> [u8; 32] {
+        std::array::from_fn(|index| b"0123456789abcdef"[usize::from(self.0[index / 2] >> (4 - index % 2 * 4) & 15)])
+    }
 }
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+        f.write_str(str::from_utf8(&self.hex()).map_err(|_| fmt::Error)?)
     }
 }
 

@@ -40,9 +40,8 @@ impl Server {
     fn connect() -> Self {
         let source = CHARGE_SCRIPT.replace("redis.call('TIME')", "{ 0, redis.call('GET', 'now') }");
         // Real time must not expire anything, so the script leaves its wish in a hash.
-        let source =
-            source.replace("'PX', digits(life_ms))", "'KEEPTTL') redis.call('HSET', 'lives', account.key, life_ms)");
-        let source = source.replace("'PEXPIRE', account.key", "'HSET', 'lives', account.key");
+        let source = source.replace("'PX', life_ms)", "'KEEPTTL') redis.call('HSET', 'lives', key, life_ms)");
+        let source = source.replace("'PEXPIRE', key", "'HSET', 'lives', key");
         let connection = redis::Client::open("redis://127.0.0.1").unwrap().get_connection().unwrap();
         Self { connection, script: Script::new(&source), expiries: Vec::new() }
     }

@@ -1,41 +1,31 @@
 -- Decides requests of the gate in order, as `policy::Account` does: all of a request's charges are spent, or none. Times
 -- are in microseconds.
 -- KEYS: each charge's account.
--- ARGV: for each request, how many charges it has, negated if nothing is to be spent. Then for each charge the number
--- of its terms, and after a new number the terms: the kind of meter, count, period, capacity, cost, longest delay, and 1
--- for a dry run.
+-- ARGV: for each charge the number of its terms, and after a new number the terms: the kind of meter, count, period,
+-- capacity, cost and longest delay. Then 1 or 0 for a dry run, for a request that spends, and for its last charge.
 -- Returns four doubles for each charge: the wait, what remains, the time until there is more, and until it is whole.
+--
+-- A call costs as much as ten operators, so the usual paths have few: `x + 0` stands for `tonumber(x)`.
 
----One table serves all charges that have its terms, one after the other. No request has two of them.
----@class Account
----@field key string
----@field meter Meter
----@field count integer
----@field period integer
----@field capacity integer
----@field cost integer
----@field max_delay integer
----@field dry_run boolean
----@field wait integer
----@field remaining integer
----@field turn integer When the last charge had its turn, which is ahead while requests queue. 0 if there was none.
----@field a integer The meter's state as of `turn`.
----@field b integer
----@field oldest_total integer Of a log's oldest charge that still counts. 0 if there is none.
----@field oldest_cost integer
----@field oldest_turn integer
+---A meter is these functions, around the state of one account at a time. That state is as of the meter's time.
+---@alias Load fun(key: string): integer Raises an error on junk. Returns the last charge's turn, or `now`, as its time.
+---@alias Advance fun(from: integer, to: integer): integer Moves its time on, and returns what remains then.
+---@alias Wait fun(cost: integer): integer
+---@alias Spend fun(cost: integer)
+---@alias Save fun(key: string, turn: integer, life_ms: string)
+---@alias Meter fun(count: integer, period: integer, capacity: integer): Load, Advance, Wait, Spend, Save
 
----@class Meter
----@field load fun(account: Account) Raises an error on junk.
----@field remaining fun(account: Account, at: integer): integer
----@field wait fun(account: Account, at: integer, cost: integer): integer
----@field spend fun(account: Account, at: integer) Leaves `turn` to the caller.
----@field save fun(account: Account, life_ms: integer)
-
-local floor, ceil, fmod, min, max = math.floor, math.ceil, math.fmod, math.min, math.max
-local pack = struct.pack
+local command, format, match, pack = redis.call, string.format, string.match, struct.pack
 -- Ten years, and twice the longest delay.
 local MAX_WAIT, MAX_LEAD = 3.2e14, 120e6
+
+---@type table<integer, string> The same few numbers come up all through a batch.
+local texts = setmetatable({ [0] = '0' }, {
+  __index = function(known, number)
+    known[number] = format('%d', number)
+    return known[number]
+  end,
+})
 
 ---@param x integer
 ---@param y integer
@@ -43,269 +33,275 @@ local MAX_WAIT, MAX_LEAD = 3.2e14, 120e6
 ---@return integer quotient Of x * y, which may be too large for a double.
 ---@return integer remainder
 local function scale(x, y, divisor)
-  if x * y < 2 ^ 53 then
-    local remainder = fmod(x * y, divisor)
+  if x * y < 2 ^ 52 then
+    local remainder = x * y % divisor
     return (x * y - remainder) / divisor, remainder
   end
   local quotient, remainder = 0, 0
   for shift = 48, 0, -8 do
-    local sum = remainder * 256 + floor(x / 2 ^ shift) % 256 * y
-    remainder = fmod(sum, divisor)
+    local sum = remainder * 256 + math.floor(x / 2 ^ shift) % 256 * y
+    remainder = math.fmod(sum, divisor)
     quotient = quotient * 256 + (sum - remainder) / divisor
   end
   return quotient, remainder
 end
 
----@param account Account
-local function load_text(account)
-  local text = redis.call('GET', account.key)
-  if text then
-    local turn, a, b = string.match(text, '^(%d+) (%d+) (%d+)$')
-    account.turn, account.a, account.b = tonumber(turn), tonumber(a), tonumber(b)
-    assert(account.a < 2 ^ 42 and account.b < 2 ^ 42)
+---Reads "TURN A B".
+---@type fun(key: string, fresh_a: integer): turn: integer, a: integer, b: integer
+local function load_text(key, fresh_a)
+  local text = command('GET', key)
+  if not text then
+    return now, fresh_a, 0
+  end
+  local turn, a, b = match(text, '^(%d+) (%d+) (%d+)$')
+  a, b = a + 0, b + 0
+  if a >= 2 ^ 42 or b >= 2 ^ 42 then
+    error('junk')
+  end
+  return turn + 0, a, b
+end
+
+---@type fun(key: string, turn: integer, a: integer, b: integer, life_ms: string)
+local function save_text(key, turn, a, b, life_ms)
+  command('SET', key, texts[turn] .. ' ' .. texts[a] .. ' ' .. texts[b], 'PX', life_ms)
+end
+
+---@type Meter
+local function bucket(count, period, capacity)
+  -- The part of the next token is in `period`ths.
+  local tokens, part
+
+  local function load(key)
+    local turn
+    turn, tokens, part = load_text(key, capacity)
+    part = part < period and part or period - 1
+    return turn
+  end
+
+  local function advance(from, to)
+    local more, rest = scale(to - from, count, period)
+    tokens, part = tokens + more, part + rest
+    if part >= period then
+      tokens, part = tokens + 1, part - period
+    end
+    if tokens >= capacity then
+      tokens, part = capacity, 0
+    end
+    return tokens
+  end
+
+  local function wait(cost)
+    if tokens >= cost then
+      return 0
+    end
+    local time, remainder = scale(cost - tokens, period, count)
+    -- Rounded up.
+    time = time + (remainder - part + (part - remainder) % count) / count
+    return time < MAX_WAIT and time or MAX_WAIT
+  end
+
+  local function spend(cost)
+    tokens = tokens - cost
+  end
+
+  return load, advance, wait, spend, function(key, turn, life_ms)
+    return save_text(key, turn, tokens, part, life_ms)
   end
 end
 
----@param account Account
----@param life_ms integer
-local function save_text(account, life_ms)
-  redis.call('SET', account.key, string.format('%d %d %d', account.turn, account.a, account.b), 'PX', digits(life_ms))
-end
+---Windows start at the Unix epoch.
+---@type fun(slides: boolean, period: integer, capacity: integer): Load, Advance, Wait, Spend, Save
+local function window(slides, period, capacity)
+  -- The counts of this window and the one before, and the time left of this one.
+  local current, previous, left
 
----@type table<string, fun(): Meter> Only the meters that a batch needs are built.
-local meters = {}
-
--- `a` is whole tokens, and `b` the part of the next, in `period`ths.
-function meters.bucket()
-  ---@type fun(account: Account, at: integer): integer, integer
-  local function level(account, at)
-    if account.turn == 0 then
-      return account.capacity, 0
-    end
-    if at == account.turn and account.a < account.capacity and account.b < account.period then
-      return account.a, account.b
-    end
-    local tokens, part = scale(at - account.turn, account.count, account.period)
-    tokens, part = tokens + account.a, part + min(account.b, account.period - 1)
-    if part >= account.period then
-      tokens, part = tokens + 1, part - account.period
-    end
-    return min(tokens, account.capacity), tokens < account.capacity and part or 0
+  local function load(key)
+    local turn
+    turn, current, previous = load_text(key, 0)
+    return turn
   end
 
-  return {
-    load = load_text,
-    save = save_text,
-    remaining = level,
-    wait = function(account, at, cost)
-      local tokens, part = level(account, at)
-      if tokens >= cost then
-        return 0
-      end
-      local time, remainder = scale(cost - tokens, account.period, account.count)
-      return min(time + ceil((remainder - part) / account.count), MAX_WAIT)
-    end,
-    spend = function(account, at)
-      local tokens, part = level(account, at)
-      account.a, account.b = tokens - account.cost, part
-    end,
-  }
-end
-
----`a` is the count of the window that `turn` is in, and `b` that of the one before. Windows start at the Unix epoch.
----@param slides boolean
----@return Meter
-local function window(slides)
-  ---@type fun(account: Account, at: integer): current: integer, previous: integer, left: integer
-  local function counts(account, at)
-    local start = at - fmod(at, account.period)
-    local left = start + account.period - at
-    if account.turn >= start then
-      return account.a, account.b, left
+  local function advance(from, to)
+    local start = to - to % period
+    left = start + period - to
+    if from < start then
+      current, previous = 0, slides and from >= start - period and current or 0
     end
-    return 0, slides and account.turn >= start - account.period and account.a or 0, left
+    local weighted, remainder = scale(previous, left, period)
+    local remaining = capacity - current - weighted - (remainder > 0 and 1 or 0)
+    return remaining > 0 and remaining or 0
   end
 
-  ---How much of the previous window may still overlap, if `spare` is left for it.
-  ---@type fun(account: Account, previous: integer, spare: integer): integer
-  local function overlap(account, previous, spare)
-    return previous <= spare and account.period or (scale(spare, account.period, previous))
+  local function wait(cost)
+    local spare, older, time = capacity - cost - current, previous, left
+    if spare < 0 then
+      spare, older, time = capacity - cost, slides and current or 0, left + period
+    end
+    -- Less how much of the older window may still overlap.
+    time = time - (older <= spare and period or scale(spare, period, older))
+    return time > 0 and time or 0
   end
 
-  return {
-    load = load_text,
-    save = save_text,
-    remaining = function(account, at)
-      local current, previous, left = counts(account, at)
-      local weighted, remainder = scale(previous, left, account.period)
-      return max(account.capacity - current - weighted - min(remainder, 1), 0)
-    end,
-    wait = function(account, at, cost)
-      local current, previous, left = counts(account, at)
-      local spare = account.capacity - cost
-      if current <= spare then
-        return max(left - overlap(account, previous, spare - current), 0)
-      end
-      return left + account.period - overlap(account, slides and current or 0, spare)
-    end,
-    spend = function(account, at)
-      local current, previous = counts(account, at)
-      account.a, account.b = current + account.cost, previous
-    end,
-  }
+  local function spend(cost)
+    current = current + cost
+  end
+
+  return load, advance, wait, spend, function(key, turn, life_ms)
+    return save_text(key, turn, current, previous, life_ms)
+  end
 end
 
-function meters.fixed()
-  return window(false)
-end
+---A sorted set with one member for each charge, whatever its cost: "TOTAL COST", by its turn. TOTAL is all that had been
+---spent by then, so the units are numbered.
+---@type Meter
+local function log(_, period, capacity)
+  local key, at, spent, last_cost, last_turn
+  -- The oldest charge that still counts, if there is one: the units before it, its last unit, and its turn.
+  local before_oldest, oldest_unit, oldest_turn
 
-function meters.sliding()
-  return window(true)
-end
-
--- A sorted set with one member for each charge, whatever its cost: "TOTAL COST", by its turn. TOTAL is all that had
--- been spent by then, and `a` is the newest TOTAL.
-function meters.log()
   ---@type fun(found: string[]): total: integer, cost: integer, turn: integer
   local function parse(found)
-    local total, cost = string.match(found[1], '^(%d+) (%d+)$')
+    local total, cost = match(found[1], '^(%d+) (%d+)$')
     assert(#total == 16)
-    return tonumber(total), tonumber(cost), tonumber(found[2])
+    return total + 0, cost + 0, found[2] + 0
   end
 
-  ---@type fun(account: Account, rank: integer|string): string[]
-  local function ranked(account, rank)
-    return redis.call('ZRANGE', account.key, rank, rank, 'WITHSCORES')
+  ---@type fun(rank: integer|string): string[]
+  local function ranked(rank)
+    return command('ZRANGE', key, rank, rank, 'WITHSCORES')
   end
 
-  ---The turn of the charge that spent the unit with this number, or 0 if it is no longer in the log.
-  ---@type fun(account: Account, unit: integer): integer
-  local function turn_of(account, unit)
-    if unit <= account.oldest_total and unit > account.oldest_total - account.oldest_cost then
-      return account.oldest_turn
+  ---Of the charge that spent the unit with this number.
+  ---@type fun(unit: integer): integer
+  local function turn_of(unit)
+    if unit > spent - last_cost then
+      return last_turn
+    elseif unit <= oldest_unit then
+      return oldest_turn
     end
-    local total, cost, turn = parse(ranked(account, 0))
-    if total >= unit then
-      return total - cost < unit and turn or 0
-    end
-    local before, reached = 0, redis.call('ZCARD', account.key) - 1
+    local before, reached = 0, command('ZCARD', key) - 1
     while reached - before > 1 do
-      local middle = floor((before + reached) / 2)
-      if parse(ranked(account, middle)) >= unit then
+      local middle = math.floor((before + reached) / 2)
+      -- Junk raises no error here, as the request may have been spent by now.
+      if (tonumber(match(ranked(middle)[1], '^%d*')) or 0) >= unit then
         reached = middle
       else
         before = middle
       end
     end
-    return (select(3, parse(ranked(account, reached))))
+    return math.min(tonumber(ranked(reached)[2]), last_turn)
   end
 
-  return {
-    load = function(account)
-      account.oldest_total = 0
-      local newest = ranked(account, '-1')
-      if #newest > 0 then
-        account.a, account.b, account.turn = parse(newest)
-        assert(account.a < 2 ^ 52)
-      end
-    end,
-    remaining = function(account, at)
-      if account.turn <= at - account.period then
-        return account.capacity
-      end
-      local since = '(' .. digits(at - account.period)
-      local oldest = redis.call('ZRANGEBYSCORE', account.key, since, '+inf', 'WITHSCORES', 'LIMIT', '0', '1')
-      local total, cost, turn = parse(oldest)
-      account.oldest_total, account.oldest_cost, account.oldest_turn = total, cost, turn
-      return max(account.capacity - max(account.a - total + cost, 0), 0)
-    end,
-    wait = function(account, at, cost)
-      local unit = account.a - account.capacity + cost
-      if unit <= 0 then
-        return 0
-      end
-      return max((unit == account.a and account.turn or turn_of(account, unit)) + account.period - at, 0)
-    end,
-    spend = function(account)
-      account.a = account.a + account.cost
-    end,
-    save = function(account, life_ms)
-      redis.call('ZADD', account.key, digits(account.turn), string.format('%016d %d', account.a, account.cost))
-      redis.call('ZREMRANGEBYSCORE', account.key, '-inf', digits(account.turn - account.period))
-      redis.call('PEXPIRE', account.key, digits(life_ms))
-    end,
-  }
-end
-
----@param account Account
----@param cost integer
----@return integer
-local function wait_for(account, cost)
-  local start = max(now, account.turn)
-  return start - now + account.meter.wait(account, start, cost)
-end
-
----@param account Account
-local function read(account)
-  account.turn, account.a, account.b = 0, 0, 0
-  account.meter.load(account)
-  assert(account.turn <= now + MAX_LEAD)
-  account.remaining = account.turn > now and 0 or (account.meter.remaining(account, now))
-  account.wait = account.remaining >= account.cost and 0 or wait_for(account, account.cost)
-end
-
----@param account Account
----@param spends boolean
----@return string
-local function settle(account, spends)
-  local wait, remaining, cost = account.wait, account.remaining, account.cost
-  if spends then
-    account.meter.spend(account, now + wait)
-    account.turn, remaining = now + wait, wait > 0 and 0 or remaining - cost
+  local function load(name)
+    key, spent, last_cost, last_turn = name, 0, 0, 0
+    local newest = ranked('-1')
+    if #newest == 0 then
+      return now
+    end
+    spent, last_cost, last_turn = parse(newest)
+    assert(spent < 2 ^ 52)
+    return last_turn
   end
-  local reset = wait_for(account, account.capacity)
-  if spends then
-    account.meter.save(account, floor(reset / 1000) + 1000)
+
+  local function advance(_, to)
+    at, before_oldest, oldest_unit = to, spent, spent
+    if last_turn > at - period then
+      local since, cost = '(' .. texts[at - period], nil
+      local oldest = command('ZRANGEBYSCORE', key, since, '+inf', 'WITHSCORES', 'LIMIT', '0', '1')
+      oldest_unit, cost, oldest_turn = parse(oldest)
+      before_oldest = math.min(oldest_unit - cost, spent)
+    end
+    return math.max(capacity - (spent - before_oldest), 0)
   end
-  local more = remaining - remaining % cost + cost
-  return pack('<dddd', wait, remaining, more < account.capacity and wait_for(account, more) or reset, reset)
+
+  local function wait(cost)
+    local unit = spent - capacity + cost
+    return unit > before_oldest and turn_of(unit) + period - at or 0
+  end
+
+  local function spend(cost)
+    spent, last_cost, last_turn = spent + cost, cost, at
+  end
+
+  return load, advance, wait, spend, function(_, turn, life_ms)
+    command('ZADD', key, texts[turn], format('%016d %d', spent, last_cost))
+    command('ZREMRANGEBYSCORE', key, '-inf', texts[turn - period])
+    command('PEXPIRE', key, life_ms)
+  end
+end
+
+---Serves all charges that have these terms, one after the other. No request has two of them.
+---@class Account
+---@field read fun(key: string): boolean Whether the charge lets its request be admitted.
+---@field settle fun(admitted: boolean): string Spends the charge if it is to be, and returns its answer.
+---@field is_last boolean
+
+---@param ... string The terms.
+---@return Account
+local function account(kind, count, period, capacity, cost, max_delay, dry_run, spends, is_last)
+  count, period, capacity, cost, max_delay = count + 0, period + 0, capacity + 0, cost + 0, max_delay + 0
+  local meter = kind == 'bucket' and bucket or kind == 'log' and log or function()
+    return window(kind == 'sliding', period, capacity)
+  end
+  local load, advance, wait_for, spend, save = meter(count, period, capacity)
+  -- `turn` is the meter's time, which is ahead while requests queue.
+  local key, turn, remaining, wait
+
+  local function read(name)
+    local last = load(name)
+    if last > now + MAX_LEAD then
+      error('junk')
+    end
+    key, turn = name, last > now and last or now
+    remaining = advance(last, turn)
+    wait = turn - now + (remaining >= cost and 0 or wait_for(cost))
+    return spends == '1' and (wait <= max_delay or dry_run == '1')
+  end
+
+  local function settle(admitted)
+    local is_spent = admitted and wait <= max_delay
+    if is_spent then
+      if now + wait > turn then
+        advance(turn, now + wait)
+      end
+      spend(cost)
+      turn, remaining = now + wait, remaining - cost
+    end
+    remaining = turn > now and 0 or remaining
+    local reset = turn - now + wait_for(capacity)
+    if is_spent then
+      save(key, turn, texts[(reset - reset % 1e6) / 1000 + 2000])
+    end
+    local more = remaining - remaining % cost + cost
+    return pack('<dddd', wait, remaining, more < capacity and turn - now + wait_for(more) or reset, reset)
+  end
+
+  return { read = read, settle = settle, is_last = is_last == '1' }
 end
 
 ---@type table<string, Account> By the number of their terms.
 local accounts = {}
 ---@type Account[] Those of the request at hand.
-local charged = {}
-local answers, answered, at = {}, 0, 1
-while ARGV[at] do
-  local charges = tonumber(ARGV[at])
-  local admitted = charges > 0
-  charges, at = math.abs(charges), at + 1
-  for index = 1, charges do
-    local account = accounts[ARGV[at]]
-    if not account then
-      local kind, count, period, capacity, cost, max_delay, dry_run = unpack(ARGV, at + 1, at + 7)
-      account = {
-        meter = meters[kind](),
-        count = tonumber(count),
-        period = tonumber(period),
-        capacity = tonumber(capacity),
-        cost = tonumber(cost),
-        max_delay = tonumber(max_delay),
-        dry_run = dry_run == '1',
-      }
-      accounts[ARGV[at]], at = account, at + 7
-    end
-    charged[index], account.key, at = account, KEYS[answered + index], at + 1
-    if not pcall(read, account) then
-      junk = junk + redis.call('UNLINK', account.key)
-      read(account)
-    end
-    admitted = admitted and (account.wait <= account.max_delay or account.dry_run)
+local charged, charges, admitted = {}, 0, true
+local keys, arguments, at, answers = KEYS, ARGV, 1, {}
+for index = 1, #keys do
+  local own = accounts[arguments[at]]
+  if not own then
+    own = account(unpack(arguments, at + 1, at + 9))
+    accounts[arguments[at]], at = own, at + 9
   end
-  for index = 1, charges do
-    local account = charged[index]
-    answers[answered + index] = settle(account, admitted and account.wait <= account.max_delay)
+  local is_sound, admits = pcall(own.read, keys[index])
+  if not is_sound then
+    junk = junk + command('UNLINK', keys[index])
+    admits = own.read(keys[index])
   end
-  answered = answered + charges
+  at, charges, admitted = at + 1, charges + 1, admitted and admits
+  charged[charges] = own
+  if own.is_last then
+    for place = 1, charges do
+      answers[index - charges + place] = charged[place].settle(admitted)
+    end
+    charges, admitted = 0, true
+  end
 end
 return { junk, table.concat(answers) }

@@ -1,9 +1,6 @@
 //! A response, and its bytes.
 
-use std::{
-    fmt::{Display, Write},
-    time::SystemTime,
-};
+use std::{fmt::Write, time::SystemTime};
 
 use http::StatusCode;
 use httpdate::HttpDate;
@@ -21,13 +18,16 @@ pub struct Response {
 
 impl Response {
     pub fn new(status: StatusCode) -> Self {
-        Self { status, headers: String::with_capacity(256), body: String::new() }
+        Self { status, headers: String::with_capacity(320), body: String::new() }
     }
 
     /// `value` must have no control characters.
-    pub fn add_header(&mut self, name: &str, value: impl Display) {
-        self.headers.extend([name, ": "]);
-        let _ = write!(self.headers, "{value}\r\n");
+    pub fn add_header(&mut self, name: &str, value: &str) {
+        self.headers.extend([name, ": ", value, "\r\n"]);
+    }
+
+    pub fn add_number(&mut self, name: &str, value: u64) {
+        self.add_header(name, itoa::Buffer::new().format(value));
     }
 
     pub fn with_json(mut self, body: &impl Serialize) -> Self {
@@ -37,8 +37,8 @@ impl Response {
     }
 
     pub(super) fn into_text(mut self, Delivery { is_http_10, omits_body, keeps_alive }: Delivery) -> String {
-        self.add_header("content-length", self.body.len());
-        self.add_header("date", HttpDate::from(SystemTime::now()));
+        self.add_number("content-length", self.body.len() as u64);
+        let _ = write!(self.headers, "date: {}\r\n", HttpDate::from(SystemTime::now()));
         let (version, connection) = match (is_http_10, keeps_alive) {
             (false, true) => ("HTTP/1.1 ", ""),
             (false, false) => ("HTTP/1.1 ", "connection: close\r\n"),

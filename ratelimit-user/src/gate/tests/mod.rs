@@ -81,7 +81,7 @@ impl Rig {
         let headers = Vec::from_iter(headers.iter().map(|&(name, value)| Header { name, value: value.as_bytes() }));
         let request =
             Request { method: "POST", target: route, headers: Headers(&headers), body: Ok(body.as_bytes().into()) };
-        Box::pin(self.gate.answer(request, peer.parse().unwrap()))
+        Box::pin(self.gate.answer(self.gate.route(request, peer.parse().unwrap())))
     }
 
     fn start(&self, headers: &[(&str, &str)]) -> Call<'_> {
