@@ -12,9 +12,10 @@ use tokio::task::block_in_place;
 use super::{
     connection::{Connection, lua},
     entry::{Change, Entry, MAX_LEAD, Millis},
+    health::lock,
     node::Node,
     replica::{MAX_ENTRIES, MEMORY, Page},
-    state::{Cluster, lock},
+    state::Cluster,
 };
 
 pub const EVERY: Duration = Duration::from_millis(200);

@@ -53,14 +53,14 @@ pub async fn prepare(connection: &Connection) -> Result<()> {
     connection.command(redis::cmd("SCRIPT").arg("LOAD").arg(CHARGE_SCRIPT)).await
 }
 
-/// `patience` is how long Redis may take over a batch.
-pub async fn serve(connection: Connection, keys: Keys, patience: Duration, mut queries: Receiver<Query>) {
+/// `time_limit` is how long Redis may take over a batch.
+pub async fn serve(connection: Connection, keys: Keys, time_limit: Duration, mut queries: Receiver<Query>) {
     let (mut in_flight, mut batch) = (JoinSet::new(), Vec::new());
     while queries.recv_many(&mut batch, MAX_BATCH).await > 0 {
         let (connection, batch) = (connection.clone(), std::mem::take(&mut batch));
         let script = invocation(&SCRIPT, &keys, &Vec::from_iter(batch.iter().map(|each| (&*each.charges, each.mode))));
         in_flight.spawn(async move {
-            let answers = connection.run_within(patience, &script).await.and_then(|numbers| split(numbers, &batch));
+            let answers = connection.run_within(time_limit, &script).await.and_then(|numbers| split(numbers, &batch));
             query::answer_all(batch, answers);
         });
         if queries.len() < MAX_BATCH {

@@ -16,8 +16,9 @@ use tokio::task::block_in_place;
 
 use super::{
     connection::{Connection, lua},
+    health::lock,
     node::{Budget, Node, Spender},
-    state::{Cluster, lock},
+    state::Cluster,
 };
 
 const EVERY: Duration = Duration::from_millis(100);

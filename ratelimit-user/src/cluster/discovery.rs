@@ -71,7 +71,7 @@ impl Cluster {
     pub(super) async fn open(&self, server: &Server, redis: &Redis, resolver: &Arc<Resolver>) -> Result<Connection> {
         let redis = server.connect(redis, &redis.login, resolver).await?;
         let connection = Connection { redis, counters: self.counters.clone() };
-        self.attend(&connection).await?;
+        self.heartbeat(&connection).await?;
         Ok(connection)
     }
 }

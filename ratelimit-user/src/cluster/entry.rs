@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::escaped;
 use crate::{
-    policy::requests::{Digest, KeyBan, KeyNews},
+    policy::requests::{Digest, KeyBan, KeyBanChange},
     units::Prefix,
 };
 
@@ -94,19 +94,19 @@ impl Change {
         Self { subject, ban, age: Some(Duration::ZERO) }
     }
 
-    pub fn key_news(&self) -> Option<KeyNews> {
+    pub fn for_gate(&self) -> Option<KeyBanChange> {
         let Subject::Key { rule, key } = self.subject.clone() else { return None };
-        let Some(ban) = &self.ban else { return Some(KeyNews::Lifted { rule, key }) };
+        let Some(ban) = &self.ban else { return Some(KeyBanChange::Lifted { rule, key }) };
         let [left_ns, length_ns] = [ban.left?, ban.length].map(|time| time.as_nanos() as u64);
-        Some(KeyNews::Banned(KeyBan { rule, key, address: ban.address, left_ns, length_ns }))
+        Some(KeyBanChange::Banned(KeyBan { rule, key, address: ban.address, left_ns, length_ns }))
     }
 }
 
-impl From<KeyNews> for Change {
-    fn from(news: KeyNews) -> Self {
-        match news {
-            KeyNews::Lifted { rule, key } => Self::new(Subject::Key { rule, key }, None),
-            KeyNews::Banned(KeyBan { rule, key, address, left_ns, length_ns }) => {
+impl From<KeyBanChange> for Change {
+    fn from(change: KeyBanChange) -> Self {
+        match change {
+            KeyBanChange::Lifted { rule, key } => Self::new(Subject::Key { rule, key }, None),
+            KeyBanChange::Banned(KeyBan { rule, key, address, left_ns, length_ns }) => {
                 let [left, length] = [left_ns, length_ns].map(Duration::from_nanos);
                 let ban = BanTerms { left: Some(left), length, address, ..BanTerms::default() };
                 Self::new(Subject::Key { rule, key }, Some(ban))

@@ -26,6 +26,7 @@ mod server;
 mod session;
 mod state;
 mod status;
+mod timeouts;
 
 pub use self::{
     batch::{CHARGE_SCRIPT, answers, invocation},

@@ -10,7 +10,8 @@ use redis::Script;
 
 use super::{
     connection::{Connection, lua},
-    state::{Cluster, lock},
+    health::lock,
+    state::Cluster,
     status::Member,
 };
 
@@ -29,7 +30,7 @@ fn parse(text: &[u8]) -> Option<Member> {
 
 impl Cluster {
     /// Says that this node is alive, and learns which others are.
-    pub(super) async fn attend(&self, connection: &Connection) -> Result<()> {
+    pub(super) async fn heartbeat(&self, connection: &Connection) -> Result<()> {
         let mut script = SCRIPT.key(self.keys.nodes());
         script.arg(serde_json::to_string(&self.identity)?).arg(LIFE_MS).arg(MAX_LISTED);
         let listed: Vec<Vec<u8>> = connection.run(&script).await?;
@@ -40,7 +41,7 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) async fn withdraw(&self, connection: &Connection) -> Result<()> {
+    pub(super) async fn deregister(&self, connection: &Connection) -> Result<()> {
         connection.command(redis::cmd("ZREM").arg(self.keys.nodes()).arg(serde_json::to_string(&self.identity)?)).await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{health::lock, query::Query, state::Cluster};
-use crate::policy::requests::{self, Charge, KeyNews, Mode, PendingReply, Reply};
+use crate::policy::requests::{self, Charge, KeyBanChange, Mode, PendingReply, Reply};
 
 impl Cluster {
     async fn ask(&self, charges: Vec<Charge>, mode: Mode) -> Reply {
@@ -48,7 +48,7 @@ impl requests::Cluster for Cluster {
         })
     }
 
-    fn announce(&self, news: KeyNews) {
-        self.publish([news.into()]);
+    fn publish_key_ban(&self, change: KeyBanChange) {
+        self.publish([change.into()]);
     }
 }

@@ -9,10 +9,10 @@ use tracing::{info, warn};
 
 use super::{
     config::{Login, Redis, Sentinel},
-    connection::{PATIENCE, within},
     health::explain,
     resolver::Resolver,
     server::Server,
+    timeouts::{RESPONSE_TIMEOUT, within},
 };
 
 /// After a failover by hand the old primary takes writes for some seconds, so an error does not tell of it.
@@ -116,7 +116,7 @@ impl Watcher {
         // The first gives the old address until a failover has ended, and the second gives no epoch.
         let mut both = redis::pipe();
         both.cmd("SENTINEL").arg("MASTER").arg(name).cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name);
-        let replies = within(PATIENCE, connection.send_packed_commands(&both, 0, 2)).await??;
+        let replies = within(RESPONSE_TIMEOUT, connection.send_packed_commands(&both, 0, 2)).await??;
         let [fields, address] = <[_; 2]>::try_from(replies).ok().context("it is no Sentinel")?;
         let fields: Vec<(String, String)> = redis::from_redis_value(fields.extract_error()?)?;
         let (host, port): (String, u16) = redis::from_redis_value(address.extract_error()?)?;

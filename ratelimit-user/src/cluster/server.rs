@@ -12,8 +12,8 @@ use tokio::task::block_in_place;
 
 use super::{
     config::{Login, Redis},
-    connection::{CONNECT_PATIENCE, within},
     resolver::Resolver,
+    timeouts::{CONNECT_TIMEOUT, within},
 };
 
 #[derive(Clone, PartialEq)]
@@ -69,7 +69,7 @@ impl Server {
             .set_connection_timeout(None)
             .set_response_timeout(None)
             .set_dns_resolver(Route { resolver: resolver.clone(), ip: self.ip });
-        let connected = within(CONNECT_PATIENCE, client.get_multiplexed_async_connection_with_config(&config)).await?;
+        let connected = within(CONNECT_TIMEOUT, client.get_multiplexed_async_connection_with_config(&config)).await?;
         connected.map_err(|error| match client.get_connection_info().redis_settings().password() {
             Some(password) => anyhow!(error.to_string().replace(password, "***")),
             None => error.into(),

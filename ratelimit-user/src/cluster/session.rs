@@ -11,7 +11,7 @@ use tokio::{
 use super::{
     bans, batch,
     config::{MemcachedServer, Redis, Store},
-    connection::{Connection, PATIENCE, RETRY_EVERY},
+    connection::Connection,
     discovery,
     health::{explain, lock},
     memcached,
@@ -20,7 +20,8 @@ use super::{
     resolver::Resolver,
     sentinel::Sentinels,
     server::Server,
-    state::{COURTESY, Cluster, briefly_until},
+    state::{Cluster, GRACE_PERIOD, briefly_until},
+    timeouts::{RESPONSE_TIMEOUT, RETRY_EVERY},
 };
 
 const TIDY_EVERY: Duration = Duration::from_secs(5);
@@ -68,7 +69,7 @@ impl Cluster {
         }
         let (sender, queries) = query::channel();
         *lock(&self.queries) = Some(sender);
-        tasks.spawn(memcached::serve(servers, self.keys.clone(), self.settings.timeout + PATIENCE, queries));
+        tasks.spawn(memcached::serve(servers, self.keys.clone(), self.settings.timeout + RESPONSE_TIMEOUT, queries));
     }
 
     /// False if one of its tasks has died.
@@ -80,9 +81,9 @@ impl Cluster {
     pub async fn leave(&self) {
         briefly_until(|| lock(&self.connection).is_none() || self.backlog() == 0).await;
         let mut tasks = std::mem::take(&mut *lock(&self.tasks));
-        let _ = timeout(COURTESY, tasks.shutdown()).await;
+        let _ = timeout(GRACE_PERIOD, tasks.shutdown()).await;
         let Some(connection) = lock(&self.connection).take() else { return };
-        let _ = timeout(COURTESY, self.withdraw(&connection)).await;
+        let _ = timeout(GRACE_PERIOD, self.deregister(&connection)).await;
     }
 
     async fn stay_connected(self: &Arc<Self>, redis: &Arc<Redis>, node: Arc<dyn Node>) {
@@ -144,7 +145,12 @@ impl Cluster {
         let mut settled = self.exchange_bans(connection, node, &mut cursor).await?;
         // A task of its own, as this one blocks while it applies bans.
         let ((sender, queries), mut batches) = (query::channel(), JoinSet::new());
-        batches.spawn(batch::serve(connection.clone(), self.keys.clone(), self.settings.timeout + PATIENCE, queries));
+        batches.spawn(batch::serve(
+            connection.clone(),
+            self.keys.clone(),
+            self.settings.timeout + RESPONSE_TIMEOUT,
+            queries,
+        ));
         (*lock(&self.connection), *lock(&self.queries)) = (Some(connection.clone()), Some(sender));
         lock(&self.health).found(0, server.to_string());
 
@@ -159,7 +165,7 @@ impl Cluster {
         let presence = async {
             loop {
                 sleep(presence::EVERY).await;
-                self.attend(connection).await?;
+                self.heartbeat(connection).await?;
             }
         };
         tokio::select! {

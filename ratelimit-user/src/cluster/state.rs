@@ -14,12 +14,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub(super) use super::health::lock;
 use super::{
     config::{Section, Store},
     connection::Connection,
     entry::{Entry, Millis, Subject},
-    health::{Counters, Health, State},
+    health::{Counters, Health, State, lock},
     keys::Keys,
     query::Query,
     replica::{Journal, Replica},
@@ -28,7 +27,7 @@ use super::{
 use crate::config::{Instance, Process};
 
 /// How long starting and stopping wait for the store.
-pub const COURTESY: Duration = Duration::from_millis(500);
+pub const GRACE_PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Cluster {
     pub(super) settings: Section,
@@ -69,7 +68,7 @@ pub async fn briefly_until(done: impl Fn() -> bool) {
             sleep(Duration::from_millis(2)).await;
         }
     };
-    let _ = timeout(COURTESY, wait).await;
+    let _ = timeout(GRACE_PERIOD, wait).await;
 }
 
 impl Cluster {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bans::Ends,
     observe::Listing,
-    policy::requests::{Digest, KeyBan, KeyNews},
+    policy::requests::{Digest, KeyBan, KeyBanChange},
     units::Prefix,
 };
 
@@ -26,8 +26,8 @@ impl RuleBan {
 }
 
 impl State {
-    /// Starts a ban. Returns its length, and what the cluster must hear of it.
-    pub(super) fn ban(&mut self, descriptor: &Descriptor, policy: BanPolicy, now: u64) -> (u64, Option<KeyNews>) {
+    /// Starts a ban. Returns its length, and what to tell the cluster.
+    pub(super) fn ban(&mut self, descriptor: &Descriptor, policy: BanPolicy, now: u64) -> (u64, Option<KeyBanChange>) {
         let rule = &descriptor.rule;
         let Some(budgets) = self.rules.get_mut(&rule.name) else { return (0, None) };
         budgets.bans_started += 1;
@@ -48,8 +48,9 @@ impl State {
         let ban =
             RuleBan { ban: policy.next(budgets.bans.peek(&descriptor.key).map(|last| last.ban), now, 0), address };
         budgets.keep_ban(descriptor.key, ban);
-        let news = budgets.shares_bans().then(|| KeyNews::Banned(ban.for_cluster(&rule.name, descriptor.key, now)));
-        (ban.ban.length_ns, news)
+        let change =
+            budgets.shares_bans().then(|| KeyBanChange::Banned(ban.for_cluster(&rule.name, descriptor.key, now)));
+        (ban.ban.length_ns, change)
     }
 }
 
@@ -110,25 +111,25 @@ impl Gate {
         let (mut state, now) = self.state();
         let Some(budgets) = state.rules.get_mut(rule) else { return false };
         let was_running = budgets.bans.pop(&key).is_some_and(|each| now < each.ban.until);
-        let news = budgets.shares_bans().then(|| KeyNews::Lifted { rule: rule.clone(), key });
+        let change = budgets.shares_bans().then(|| KeyBanChange::Lifted { rule: rule.clone(), key });
         drop(state);
-        self.announce(news);
+        self.publish_key_bans(change);
         was_running
     }
 
-    pub(super) fn announce(&self, news: impl IntoIterator<Item = KeyNews>) {
+    pub(super) fn publish_key_bans(&self, changes: impl IntoIterator<Item = KeyBanChange>) {
         if let Some(cluster) = self.cluster.get() {
-            news.into_iter().for_each(|news| cluster.announce(news));
+            changes.into_iter().for_each(|change| cluster.publish_key_ban(change));
         }
     }
 
-    /// Takes in another node's news. That of a rule which is not shared here, or does not ban, is ignored.
-    pub fn hear(&self, news: KeyNews) {
+    /// Takes in another node's change. That of a rule which is not shared here, or does not ban, is ignored.
+    pub fn follow_key_ban(&self, change: KeyBanChange) {
         let (mut state, now) = self.state();
-        let (KeyNews::Banned(KeyBan { rule, key, .. }) | KeyNews::Lifted { rule, key }) = &news;
+        let (KeyBanChange::Banned(KeyBan { rule, key, .. }) | KeyBanChange::Lifted { rule, key }) = &change;
         let Some(budgets) = state.rules.get_mut(rule).filter(|budgets| budgets.rule.shared) else { return };
-        match (&news, budgets.rule.ban) {
-            (&KeyNews::Banned(KeyBan { address, left_ns, length_ns, .. }), Some(terms)) => {
+        match (&change, budgets.rule.ban) {
+            (&KeyBanChange::Banned(KeyBan { address, left_ns, length_ns, .. }), Some(terms)) => {
                 let max_ns = terms.max.nanos();
                 let until = now + left_ns.min(max_ns);
                 if budgets.bans.peek(key).is_none_or(|known| known.ban.until < until) {
@@ -136,8 +137,8 @@ impl Gate {
                     budgets.keep_ban(*key, RuleBan { ban, address });
                 }
             }
-            (KeyNews::Banned(_), None) => {}
-            (KeyNews::Lifted { .. }, _) => drop(budgets.bans.pop(key)),
+            (KeyBanChange::Banned(_), None) => {}
+            (KeyBanChange::Lifted { .. }, _) => drop(budgets.bans.pop(key)),
         }
     }
 }

@@ -52,12 +52,12 @@ struct Refusal {
     quota: Quota,
     cost: u64,
     answer: Answer,
-    heard_at: u64,
+    answered_at: u64,
 }
 
 impl Refusal {
     fn as_of(&self, descriptor: &Descriptor, now: u64) -> Option<Answer> {
-        Some(self.answer.aged(now - self.heard_at))
+        Some(self.answer.aged(now - self.answered_at))
             .filter(|answer| self.quota == descriptor.quota() && answer.wait_ns > 0)
     }
 }
@@ -217,7 +217,7 @@ impl Budgets {
         self.update(descriptor, now, |entry, request| {
             entry.account.spend(&request, wait_ns);
             let answer = entry.account.answer(&request, wait_ns);
-            (answer, is_pressed(&request, answer.remaining))
+            (answer, is_hot(&request, answer.remaining))
         })
     }
 
@@ -229,7 +229,7 @@ impl Budgets {
             if has_spent {
                 entry.refusals = Vec::new();
             }
-            ((), is_pressed(&request, answer.remaining))
+            ((), is_hot(&request, answer.remaining))
         });
     }
 
@@ -240,7 +240,7 @@ impl Budgets {
     }
 
     pub fn remember_refusal(&mut self, descriptor: &Descriptor, now: u64, answer: Answer) {
-        let refusal = Refusal { quota: descriptor.quota(), cost: descriptor.cost, answer, heard_at: now };
+        let refusal = Refusal { quota: descriptor.quota(), cost: descriptor.cost, answer, answered_at: now };
         self.update(descriptor, now, |entry, _| {
             entry.refusals.retain(|old| old.cost != descriptor.cost && old.as_of(descriptor, now).is_some());
             entry.refusals.truncate(MAX_REFUSALS - 1);
@@ -339,7 +339,7 @@ impl Budgets {
 }
 
 /// Whether a key has spent more than half of its budget, and not all in one request.
-fn is_pressed(request: &Request, remaining: u64) -> bool {
+fn is_hot(request: &Request, remaining: u64) -> bool {
     let spent = request.limit.capacity.saturating_sub(remaining);
     spent > remaining && spent > request.cost
 }

@@ -5,9 +5,12 @@
 mod address_bans;
 mod bans;
 mod budgets;
+mod check;
 mod client;
+mod conclude;
 mod config;
 mod decide;
+mod decision;
 mod descriptors;
 mod fault;
 mod hints;

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
 use super::{
-    decide::{Decision, Outcome, Verdict},
+    decision::{Decision, Outcome, Verdict},
     fault::Fault,
     http::Response,
 };

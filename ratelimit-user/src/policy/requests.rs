@@ -99,7 +99,7 @@ pub struct KeyBan {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum KeyNews {
+pub enum KeyBanChange {
     Banned(KeyBan),
     Lifted { rule: Arc<str>, key: Digest },
 }
@@ -122,5 +122,5 @@ pub trait Cluster: Send + Sync {
     fn charge(&self, charges: Vec<Charge>, mode: Mode) -> PendingReply<'_>;
 
     /// Tells the other nodes. It must not block.
-    fn announce(&self, news: KeyNews);
+    fn publish_key_ban(&self, change: KeyBanChange);
 }

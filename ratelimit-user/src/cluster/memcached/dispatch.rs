@@ -20,8 +20,8 @@ const MAX_WAITING: usize = 1024;
 
 type Located = (Query, Vec<Location>);
 
-/// `patience` is how long a transaction may go on losing races.
-pub async fn serve(servers: Vec<Arc<Server>>, keys: Keys, patience: Duration, mut queries: Receiver<Query>) {
+/// `time_limit` is how long a transaction may go on losing races.
+pub async fn serve(servers: Vec<Arc<Server>>, keys: Keys, time_limit: Duration, mut queries: Receiver<Query>) {
     let (mut running, mut busy) = (JoinSet::<Vec<Arc<str>>>::new(), HashSet::new());
     let (mut arrived, mut waiting) = (Vec::new(), Vec::new());
     loop {
@@ -38,7 +38,7 @@ pub async fn serve(servers: Vec<Arc<Server>>, keys: Keys, patience: Duration, mu
         waiting.extend(arrived.drain(..).filter_map(|query| locate(&servers, &keys, query)));
         for transaction in group(&mut waiting, &busy) {
             busy.extend(transaction.keys());
-            running.spawn(transaction.run(patience));
+            running.spawn(transaction.run(time_limit));
         }
     }
 }

@@ -24,9 +24,9 @@ use super::{
 use crate::{
     cluster::{
         config::MemcachedServer,
-        connection::{CONNECT_PATIENCE, PATIENCE, RETRY_EVERY, within},
         health::{Counters, lock},
         resolver::Resolver,
+        timeouts::{CONNECT_TIMEOUT, RESPONSE_TIMEOUT, RETRY_EVERY, within},
     },
     policy::requests::Digest,
 };
@@ -114,7 +114,7 @@ impl Server {
     async fn session(&self, resolver: &Resolver, on_up: impl Fn()) -> Result<Infallible> {
         let connect =
             async { TcpStream::connect(&*resolver.look_up(&self.address.host, self.address.port).await?).await };
-        let stream = within(CONNECT_PATIENCE, connect).await??;
+        let stream = within(CONNECT_TIMEOUT, connect).await??;
         stream.set_nodelay(true)?;
         let (sender, commands) = unbounded_channel();
         let probe = async {
@@ -166,7 +166,7 @@ async fn exchange(mut stream: TcpStream, mut commands: UnboundedReceiver<Command
         let mut reader = BufReader::new(reader);
         loop {
             let reply = awaited.recv().await.context("the node is stopping")?;
-            let _ = reply.send(within(PATIENCE, protocol::read(&mut reader)).await??);
+            let _ = reply.send(within(RESPONSE_TIMEOUT, protocol::read(&mut reader)).await??);
         }
     };
     tokio::select! {

@@ -136,17 +136,17 @@ impl Transaction {
     }
 
     /// Returns its keys, once other transactions can have them.
-    pub async fn run(mut self, patience: Duration) -> Vec<Arc<str>> {
-        if let Err(error) = self.keep_trying(patience).await {
+    pub async fn run(mut self, time_limit: Duration) -> Vec<Arc<str>> {
+        if let Err(error) = self.keep_trying(time_limit).await {
             query::answer_all(self.queries, Err(error));
         }
         self.indexes.into_keys().collect()
     }
 
-    async fn keep_trying(&mut self, patience: Duration) -> Result<()> {
+    async fn keep_trying(&mut self, time_limit: Duration) -> Result<()> {
         let (start, mut attempts) = (Instant::now(), 0_u32);
         while !self.attempt().await? {
-            ensure!(start.elapsed() < patience, "other gates kept changing the budget first");
+            ensure!(start.elapsed() < time_limit, "other gates kept changing the budget first");
             attempts += 1;
             if attempts.is_multiple_of(PAUSE_EVERY) {
                 sleep(PAUSE).await;

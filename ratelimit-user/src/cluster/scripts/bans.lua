@@ -70,16 +70,16 @@ if changed then
 end
 forget(redis.call('ZRANGEBYSCORE', expiry, '-inf', now_ms, 'LIMIT', 0, page))
 
-local news = {}
+local changes = {}
 if read < last then
   local subjects = redis.call('ZRANGEBYSCORE', log, '(' .. digits(read), last, 'LIMIT', 0, page)
   read = #subjects < page and last or math.ceil(redis.call('ZSCORE', log, subjects[page]))
   for index, text in ipairs(#subjects > 0 and redis.call('HMGET', bans, unpack(subjects)) or {}) do
     if text and #text + #subjects[index] <= MAX_BYTES then
-      news[#news + 1] = { subjects[index], text }
+      changes[#changes + 1] = { subjects[index], text }
     else
       junk = junk + 1
     end
   end
 end
-return { junk, { now_ms, epoch, restarted and 1 or 0, read, read < last and 1 or 0, news } }
+return { junk, { now_ms, epoch, restarted and 1 or 0, read, read < last and 1 or 0, changes } }

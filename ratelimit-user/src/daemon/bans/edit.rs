@@ -82,7 +82,7 @@ impl BanSync {
         let after = |time: Duration| now + time.as_nanos() as u64;
         let (mut manual, mut result) = (Vec::new(), Ok(()));
         for change in changes {
-            self.gate.iter().zip(change.key_news()).for_each(|(gate, news)| gate.hear(news));
+            self.gate.iter().zip(change.for_gate()).for_each(|(gate, change)| gate.follow_key_ban(change));
             result = result.and(match (change.subject, change.ban) {
                 (Subject::Manual(source), terms) => {
                     let until = terms.map_or(0, |terms| terms.left.map_or(FOREVER, after));

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, future::poll_fn, sync::Mutex};
 
 use super::*;
-use crate::policy::requests::{Answer, Charge, Cluster, Digest, KeyNews, Mode, PendingReply, Reply};
+use crate::policy::requests::{Answer, Charge, Cluster, Digest, KeyBanChange, Mode, PendingReply, Reply};
 
 /// A call waits until there is an answer in the queue.
 #[derive(Default)]
@@ -11,7 +11,7 @@ struct Scripted {
     answers: Mutex<VecDeque<Reply>>,
     calls: Mutex<Vec<Vec<Charge>>>,
     modes: Mutex<Vec<Mode>>,
-    news: Mutex<Vec<KeyNews>>,
+    published: Mutex<Vec<KeyBanChange>>,
 }
 
 impl Cluster for Scripted {
@@ -21,8 +21,8 @@ impl Cluster for Scripted {
         Box::pin(poll_fn(|_| self.answers.lock().unwrap().pop_front().map_or(Poll::Pending, Poll::Ready)))
     }
 
-    fn announce(&self, news: KeyNews) {
-        self.news.lock().unwrap().push(news);
+    fn publish_key_ban(&self, change: KeyBanChange) {
+        self.published.lock().unwrap().push(change);
     }
 }
 
@@ -120,7 +120,7 @@ fn each_cost_is_told_its_own_wait_in_a_bounded_number_of_round_trips() {
 fn bans_of_keys_and_their_lifting_reach_another_gate() {
     let rule = "name = 'a', key = 'header:K', rate = '1/s', ban = { after = 1, for = '1m' }";
     let [(here, outbox), (there, echoes)] = [(); 2].map(|()| joined(&[rule]));
-    let deliver = || outbox.news.lock().unwrap().drain(..).for_each(|news| there.gate.hear(news));
+    let deliver = || outbox.published.lock().unwrap().drain(..).for_each(|change| there.gate.follow_key_ban(change));
     outbox.will_say(1, 0);
     assert_eq!(number(&here.check(&[("k", "k")]), "retry-after"), 60);
     deliver();
@@ -133,5 +133,5 @@ fn bans_of_keys_and_their_lifting_reach_another_gate() {
     deliver();
     echoes.will_say(0, 0);
     assert_eq!(there.check(&[("k", "k")]).status, 200);
-    assert!(echoes.news.lock().unwrap().is_empty());
+    assert!(echoes.published.lock().unwrap().is_empty());
 }
