@@ -8,6 +8,9 @@ use crate::{
     packet::{ACK, Fragment, Packet, SYN, TCP, UDP},
 };
 
+/// The only peers that answer over UDP are resolvers.
+const DNS_PORT: u32 = 53;
+
 /// Indexes `State::upkeep`.
 #[derive(Clone, Copy)]
 enum Upkeep {
@@ -25,6 +28,7 @@ pub fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
     } else {
         // One comparison, which takes in the DHCP ports and a few beside them.
         packet.icmp != 0
+            || (host.features().has(Features::PEERS) && packet.source_port == DNS_PORT)
             || (packet.port as u16).to_be() & (!7_u16).to_be() == packet.family.pick(&[64_u16, 544]).to_be()
     }
 }
@@ -33,9 +37,10 @@ pub fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
 #[inline(always)]
 pub fn reason<'a>(host: impl Host<'a>, packet: &Packet) -> Option<Reason> {
     if packet.protocol != TCP {
-        return upkeep_admits(host, packet).then_some(Reason::Upkeep);
-    }
-    if is_ssh_port(host, packet.port) && ssh_admits(host, packet) {
+        if upkeep_admits(host, packet) {
+            return Some(Reason::Upkeep);
+        }
+    } else if is_ssh_port(host, packet.port) && ssh_admits(host, packet) {
         return Some(Reason::Ssh);
     }
     (host.features().has(Features::PEERS) && is_from_peer(host, packet)).then_some(Reason::Upkeep)

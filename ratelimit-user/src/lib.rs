@@ -10,6 +10,7 @@ pub mod cluster;
 pub mod config;
 pub mod control;
 mod daemon;
+pub mod feeds;
 pub mod gate;
 pub mod kernel;
 pub mod observe;

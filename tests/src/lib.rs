@@ -7,11 +7,13 @@ pub mod fleet;
 pub mod flood;
 pub mod frames;
 pub mod memcached;
+pub mod mmdb;
 mod process;
 pub mod release;
 mod sandbox;
 pub mod simulated;
 pub mod tracer;
+pub mod web;
 
 use std::time::{Duration, Instant};
 

@@ -26,6 +26,9 @@ pub fn binary() -> PathBuf {
 pub fn ratelimit(arguments: &str) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments.split_whitespace()).env_remove("RATELIMIT_INSTANCE");
+    for name in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"] {
+        command.env_remove(name).env_remove(name.to_lowercase());
+    }
     command
 }
 

@@ -7,11 +7,11 @@ use std::{
         fd::{AsFd, AsRawFd},
         unix::fs::OpenOptionsExt,
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
-    mount::{MountFlags, MountPropagationFlags, mount, mount_change},
+    mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change},
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
 };
 use tempfile::TempDir;
@@ -34,6 +34,21 @@ pub(crate) fn new_network() -> File {
     File::open("/proc/thread-self/ns/net").unwrap()
 }
 
+/// The limiter warns of a ban that covers a resolver, and which those are must not depend on the machine.
+fn forget_resolvers() {
+    let file = Path::new("/etc/resolv.conf");
+    // A link into /run has just lost its target.
+    let target = std::fs::read_link(file)
+        .ok()
+        .and_then(|target| Some(Path::new("/run").join(target.to_str()?.split_once("/run/")?.1)));
+    let empty = target.unwrap_or("/run/resolv.conf".into());
+    std::fs::create_dir_all(empty.parent().unwrap()).unwrap();
+    std::fs::write(&empty, "").unwrap();
+    if file.exists() {
+        mount_bind(empty, file).unwrap();
+    }
+}
+
 impl Sandbox {
     /// Moves this thread into new namespaces, which have only a loopback interface.
     pub fn enter() -> Self {
@@ -43,6 +58,7 @@ impl Sandbox {
             mount(kind, path, kind, MountFlags::empty(), c"mode=0755")
                 .unwrap_or_else(|error| panic!("cannot mount {path}: {error}"));
         }
+        forget_resolvers();
         sh("ip link set lo up");
         let folder = tempfile::Builder::new()
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755))

@@ -1,4 +1,5 @@
-//! Proxies that the tests need and that Debian 12 lacks, unpacked into target/proxies and never installed.
+//! Servers that the tests need, and that Debian 12 lacks or should not set up. They are unpacked into
+//! target/proxies and never installed.
 
 use std::path::Path;
 
@@ -14,7 +15,7 @@ type Fetch = fn(&Shell, &Path) -> Result<&'static str>;
 
 pub fn fetch(shell: &Shell) -> Result<()> {
     let folder = shell.create_dir("target/proxies")?;
-    for (name, fetch) in [("traefik", traefik as Fetch), ("caddy", caddy)] {
+    for (name, fetch) in [("traefik", traefik as Fetch), ("caddy", caddy), ("crowdsec", crowdsec)] {
         let program = folder.join(name);
         if !program.exists() {
             let scratch = tempfile::tempdir_in(&folder)?;
@@ -50,4 +51,14 @@ fn caddy(shell: &Shell, scratch: &Path) -> Result<&'static str> {
     let archive = shell.read_dir(".")?.into_iter().filter(|path| path.extension().is_some_and(|kind| kind == "deb"));
     cmd!(shell, "dpkg-deb --extract {archive...} root").run()?;
     Ok("root/usr/bin/caddy")
+}
+
+/// A folder with `crowdsec` and `cscli`. Installing the package would register this host with CrowdSec's central API.
+fn crowdsec(shell: &Shell, _: &Path) -> Result<&'static str> {
+    let download = || cmd!(shell, "apt-get -q -oAPT::Sandbox::User=root download crowdsec").run();
+    download()
+        .or_else(|_| crate::setup::as_root(shell, "apt-get").args(["update", "-q"]).run().and_then(|()| download()))?;
+    let archive = shell.read_dir(".")?;
+    cmd!(shell, "dpkg-deb --extract {archive...} root").run()?;
+    Ok("root/usr/bin")
 }

@@ -24,6 +24,7 @@ pub const TEST_PACKAGES: &[&str] = &[
     "redis-server",
     "redis-tools",
     "memcached",
+    "libsqlite3-0",
 ];
 pub const BENCH_PACKAGES: &[&str] =
     &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools", "memcached"];

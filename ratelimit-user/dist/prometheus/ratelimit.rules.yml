@@ -65,6 +65,22 @@ groups:
           summary: "{{ $labels.instance }} cannot store its bans"
           description: "They are in force, but a restart may undo changes. `ratelimit-user status` has the error."
 
+      - alert: RatelimitFeedFailing
+        expr: ratelimit_feed_entries and ratelimit_feed_failing == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot update its {{ $labels.kind }} {{ $labels.feed }}"
+          description: "Its last {{ $value }} entries stay in force. `ratelimit-user status` has the error."
+
+      - alert: RatelimitFeedStale
+        expr: ratelimit_feed_age_seconds > 3 * ratelimit_feed_interval_seconds
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} {{ $labels.feed }} on {{ $labels.instance }} is {{ $value | humanizeDuration }} old"
+          description: "It has missed three updates. `ratelimit-user status` has the last error."
+
       - alert: RatelimitGateEvictingKeys
         expr: rate(ratelimit_gate_evicted_keys_total[5m]) > 0
         for: 5m

@@ -140,7 +140,7 @@ impl BanTable {
     }
 
     /// As `add`, whatever room is left.
-    pub(super) fn put(&mut self, kind: Kind, source: Prefix, entry: Manual) {
+    pub fn put(&mut self, kind: Kind, source: Prefix, entry: Manual) {
         self.edit_manual(kind, source, |entries| {
             entries.retain(|each| each.owner != entry.owner);
             entries.reserve_exact(1);

@@ -26,7 +26,10 @@ use crate::{
 const MAX_SHOWN: usize = 20;
 
 pub fn run(path: &Path, origin: &Origin, options: &Options, json: bool) -> Result<()> {
-    let policy = Settings::load(origin)?.policy;
+    let Settings { policy, feeds, .. } = Settings::load(origin)?;
+    if feeds != Default::default() {
+        writeln!(io::stderr(), "warning: a replay fetches nothing, so feeds, allow_hosts and CrowdSec count as empty")?;
+    }
     let (name, file) = if path == "-" {
         ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
     } else {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::{
     control::Report,
     daemon::{Snapshot, Top},
-    observe::{Listing, Totals},
+    observe::{Listing, Offender, Totals},
     units::{Period, join},
 };
 
@@ -110,7 +110,8 @@ pub fn bans(bans: &[Listing]) -> Vec<String> {
 /// Where there is no terminal to draw on.
 pub fn top(top: &Top) -> Vec<String> {
     let rows = top.sources.iter().map(|each| {
-        format!("{:<24} {:>12.0} {:>14} {}", each.source, each.dropped_per_second, each.dropped, each.reason)
+        let Offender { source, dropped_per_second, dropped, reason, place, .. } = each;
+        format!("{source:<24} {dropped_per_second:>12.0} {dropped:>14} {reason}  {place}").trim_end().into()
     });
     [format!("{:<24} {:>12} {:>14} REASON", "SOURCE", "DROPS/S", "DROPPED")].into_iter().chain(rows).collect()
 }

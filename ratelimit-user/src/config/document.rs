@@ -12,8 +12,8 @@ const MAX_MEGABYTES: u64 = 16;
 /// The parser takes about a hundred bytes for each token, and a thousand for each table.
 const MAX_TOKENS: usize = 5_000_000;
 const MAX_KEYS: usize = 100_000;
-/// The top-level tables that other modules own.
-pub const SECTIONS: [&str; 2] = ["gate", "cluster"];
+/// The top-level keys that other modules own.
+pub const SECTIONS: [&str; 5] = ["gate", "cluster", "feed", "crowdsec", "allow_hosts"];
 
 /// The text that keys came from, to say where one is wrong.
 #[derive(Default)]
@@ -56,6 +56,8 @@ impl Document {
                 "; remove the lines of backticks"
             } else if line.starts_with("[rule]") {
                 "; write [[rule]]"
+            } else if line.starts_with("[feed]") {
+                "; write [[feed]]"
             } else if line.starts_with("[gate.rule]") {
                 "; write [[gate.rule]]"
             } else {

@@ -8,6 +8,7 @@ use toml::{Spanned, de::DeTable};
 
 use super::{
     document::{Document, SECTIONS},
+    geo::Geo,
     list::ListReader,
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
     quota::Algorithm,
@@ -31,6 +32,8 @@ struct Keys {
     allow_files: Many<PathBuf>,
     #[serde(alias = "deny_file")]
     deny_files: Many<PathBuf>,
+    #[serde(alias = "geo_file")]
+    geo_files: Many<PathBuf>,
     spare_established: bool,
     #[serde(alias = "ssh_ports")]
     ssh_port: Option<Many<OrOff<u16>>>,
@@ -72,8 +75,8 @@ impl Config {
         config.sections = SECTIONS.into_iter().filter(|&name| tables.contains_key(name)).collect();
         let mut sections = Sections { tables, document, lists, prefix_lengths: config.prefix_lengths };
         let owned = read(&mut sections).map_err(Invalid)?;
-        config.warnings = sections.lists.warnings;
-        Ok((config, owned))
+        (config.room_for_feeds, config.warnings) = (sections.lists.room(), sections.lists.warnings);
+        Ok((config.with_lists(&[], config.geo.clone()).map_err(Invalid)?, owned))
     }
 
     fn merge(keys: Keys, origin: &Origin, document: &Document, lists: &mut ListReader) -> Result<Self, String> {
@@ -131,6 +134,8 @@ impl Config {
             ssh_ports: ssh_ports(keys.ssh_port, &policy.ssh_port)?,
             prefix_lengths,
             new_sources,
+            geo: Geo::open(&document.resolve(keys.geo_files))?.into(),
+            room_for_feeds: 0,
             sections: Vec::new(),
             warnings: Vec::new(),
         })

@@ -5,52 +5,108 @@ use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
 use ratelimit_common::address::{Address, Client};
 
 use super::{
-    list_formats::{self, BadEntries, Entry, MAX_ENTRIES},
+    geo::Found,
+    list_formats::{self, BadEntries, Entry, MAX_ENTRIES, MAX_MEGABYTES},
+    place::PlaceFilter,
     values::read_text,
 };
-use crate::units::{Prefix, Span, join};
+use crate::units::{Prefix, Span, join, spans};
 
-const MAX_MEGABYTES: u64 = 256;
-
-#[derive(Debug)]
-pub struct List {
-    /// None for addresses written in the config or given as flags.
-    pub file: Option<PathBuf>,
-    pub entries: Vec<Entry>,
+#[derive(Clone, Debug, PartialEq)]
+pub enum ListName {
+    /// Addresses written in the config, or given as flags.
+    Inline,
+    File(PathBuf),
+    Feed(String),
+    Host(String),
 }
 
-/// A file is the same list whatever it holds today, so a nightly download does not count as changing its rule.
-impl PartialEq for List {
-    fn eq(&self, other: &Self) -> bool {
-        self.file == other.file && (self.file.is_some() || self.entries == other.entries)
+impl fmt::Display for ListName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Inline => Ok(()),
+            Self::File(path) => path.display().fmt(f),
+            Self::Feed(name) => write!(f, "feed {name}"),
+            Self::Host(name) => write!(f, "host {name}"),
+        }
     }
 }
 
+#[derive(Debug)]
+pub struct List {
+    pub name: ListName,
+    pub entries: Vec<Entry>,
+}
+
+/// A file or feed is the same list whatever it holds today, so a download does not count as changing its rule.
+impl PartialEq for List {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && (self.name != ListName::Inline || self.entries == other.entries)
+    }
+}
+
+/// Those that are in any of the lists, and that every filter matches.
 #[derive(Clone, Debug, Default)]
 pub struct Addresses {
     lists: Vec<Arc<List>>,
+    filters: Vec<PlaceFilter>,
+    /// There is no key for lists, so only the filters count.
+    by_place_alone: bool,
     /// Sorted, and neither overlapping nor touching.
     merged: Arc<[Span]>,
 }
 
 impl PartialEq for Addresses {
     fn eq(&self, other: &Self) -> bool {
-        self.lists == other.lists
+        (&self.lists, &self.filters, self.by_place_alone) == (&other.lists, &other.filters, other.by_place_alone)
     }
 }
 
 impl Addresses {
     fn new(lists: Vec<Arc<List>>) -> Self {
-        let mut spans: Vec<Span> = lists.iter().flat_map(|list| &list.entries).map(|entry| entry.span).collect();
-        spans.sort_unstable();
-        spans.dedup_by(|next, kept| {
-            let joins = next.family == kept.family && next.first.to_bits().saturating_sub(1) <= kept.last.to_bits();
-            if joins {
-                kept.last = kept.last.max(next.last);
-            }
-            joins
-        });
-        Self { lists, merged: spans.into() }
+        let mut addresses = Self { lists, ..Self::default() };
+        addresses.merged = spans::merged(addresses.as_written()).into();
+        addresses
+    }
+
+    /// What a rule's keys for the source name. Feeds and filters hold nothing until `refill`.
+    pub(super) fn of_rule(listed: Option<Self>, feeds: Option<Vec<String>>, filters: Vec<PlaceFilter>) -> Option<Self> {
+        let by_place_alone = listed.is_none() && feeds.is_none();
+        let mut addresses = Self { filters, by_place_alone, ..listed.unwrap_or_default() };
+        let empty = |name| Arc::new(List { name: ListName::Feed(name), entries: Vec::new() });
+        addresses.lists.extend(feeds.into_iter().flatten().map(empty));
+        (!by_place_alone || !addresses.filters.is_empty()).then_some(addresses)
+    }
+
+    pub(super) fn refill<'a>(&mut self, supplied: impl Iterator<Item = &'a Arc<List>> + Clone, found: &Found) {
+        if self.feeds().next().is_none() && self.filters.is_empty() {
+            return;
+        }
+        for list in self.lists.iter_mut().filter(|list| matches!(list.name, ListName::Feed(_))) {
+            let empty = || Arc::new(List { name: list.name.clone(), entries: Vec::new() });
+            *list = supplied.clone().find(|new| new.name == list.name).cloned().unwrap_or_else(empty);
+        }
+        let listed = (!self.by_place_alone).then(|| spans::merged(self.as_written()).into());
+        let sets = listed.into_iter().chain(self.filters.iter().map(|filter| found[filter].clone()));
+        let in_both = |a: Arc<[Span]>, b: Arc<[Span]>| a.iter().flat_map(|&span| spans::inside(span, &b)).collect();
+        self.merged = sets.reduce(in_both).unwrap_or_default();
+    }
+
+    /// For the allow and deny lists, which any feed or host can join.
+    pub(super) fn replace_supplied<'a>(&mut self, supplied: impl Iterator<Item = &'a Arc<List>>) {
+        let own = self.lists.iter().filter(|list| matches!(list.name, ListName::Inline | ListName::File(_)));
+        let lists = Vec::from_iter(own.cloned().chain(supplied.cloned()));
+        if !lists.iter().map(Arc::as_ptr).eq(self.lists.iter().map(Arc::as_ptr)) {
+            *self = Self::new(lists);
+        }
+    }
+
+    pub fn feeds(&self) -> impl Iterator<Item = &str> {
+        self.lists.iter().filter_map(|list| if let ListName::Feed(name) = &list.name { Some(&**name) } else { None })
+    }
+
+    pub(super) fn filters(&self) -> &[PlaceFilter] {
+        &self.filters
     }
 
     pub fn spans(&self) -> &[Span] {
@@ -89,27 +145,34 @@ impl Addresses {
 
     /// The entry that covers an address and where it came from, in words.
     pub fn entry_for(&self, ip: IpAddr) -> Option<String> {
-        self.lists.iter().find_map(|list| {
+        let ip = Prefix::from(ip).spellings().find(|&address| self.covers(address))?.ip();
+        let listed = self.lists.iter().find_map(|list| {
             let Entry { span, line } = list.entries.iter().find(|entry| entry.span.contains(ip))?;
-            Some(match (&list.file, line) {
-                (None, _) => span.to_string(),
-                (Some(file), 0) => format!("{span} ({})", file.display()),
-                (Some(file), line) => format!("{span} ({}, line {line})", file.display()),
+            Some(match (&list.name, line) {
+                (ListName::Inline, _) => span.to_string(),
+                (name, 0) => format!("{span} ({name})"),
+                (name, line) => format!("{span} ({name}, line {line})"),
             })
-        })
+        });
+        Some(self.with_filters(listed))
+    }
+
+    fn with_filters(&self, listed: Option<String>) -> String {
+        Vec::from_iter(listed.into_iter().chain(self.filters.iter().map(ToString::to_string))).join(" within ")
     }
 }
 
 impl fmt::Display for Addresses {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let describe = |list: &Arc<List>| match (&list.file, list.entries.len()) {
-            (Some(file), count) => format!("{} ({count} entries)", file.display()),
-            (None, ..=6) => join(list.entries.iter().map(|entry| entry.span)),
-            (None, count) => {
+        let describe = |list: &Arc<List>| match (&list.name, list.entries.len()) {
+            (ListName::Inline, ..=6) => join(list.entries.iter().map(|entry| entry.span)),
+            (ListName::Inline, count) => {
                 format!("{} and {} more", join(list.entries[..5].iter().map(|entry| entry.span)), count - 5)
             }
+            (name, count) => format!("{name} ({count} entries)"),
         };
-        f.write_str(&if self.lists.is_empty() { "no address".into() } else { join(self.lists.iter().map(describe)) })
+        let listed = if self.lists.is_empty() { "no address".into() } else { join(self.lists.iter().map(describe)) };
+        f.write_str(&self.with_filters((!self.by_place_alone).then_some(listed)))
     }
 }
 
@@ -121,12 +184,17 @@ pub struct ListReader {
 }
 
 impl ListReader {
+    /// For more entries.
+    pub(super) fn room(&self) -> usize {
+        MAX_ENTRIES.saturating_sub(self.entries)
+    }
+
     pub fn read(&mut self, inline: Vec<Span>, files: &[PathBuf]) -> Result<Addresses, String> {
         let mut lists = Vec::new();
         if !inline.is_empty() {
             self.entries += inline.len();
             lists.push(Arc::new(List {
-                file: None,
+                name: ListName::Inline,
                 entries: inline.into_iter().map(|span| Entry { span, line: 0 }).collect(),
             }));
         }
@@ -138,14 +206,14 @@ impl ListReader {
                     path.display()
                 ));
             }
-            let entries = list_formats::parse(&text, MAX_ENTRIES.saturating_sub(self.entries), BadEntries::Refuse)
+            let entries = list_formats::parse(&text, self.room(), BadEntries::Refuse)
                 .map_err(|(line, why)| format!("{}, line {line}: {why}", path.display()))?
                 .good;
             if entries.is_empty() {
                 self.warnings.push(format!("{} holds no addresses, so it is an empty list", path.display()));
             }
             self.entries += entries.len();
-            lists.push(Arc::new(List { file: Some(path.clone()), entries }));
+            lists.push(Arc::new(List { name: ListName::File(path.clone()), entries }));
         }
         Ok(Addresses::new(lists))
     }

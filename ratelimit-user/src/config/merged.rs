@@ -1,9 +1,10 @@
 //! Flags and the config file, merged and checked.
 
-use std::{fmt, net::SocketAddr, path::PathBuf};
+use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use super::{
     flags::{DaemonFlags, PolicyFlags},
+    geo::Geo,
     list::Addresses,
     rule::Rule,
     values::{Instance, LogLevel, Mode},
@@ -48,6 +49,9 @@ pub struct Config {
     /// IPv4, then IPv6.
     pub prefix_lengths: [u8; 2],
     pub new_sources: Option<Rate>,
+    pub geo: Arc<Geo>,
+    /// The entries that the config's own lists leave.
+    pub room_for_feeds: usize,
     /// The tables of the file that other modules own.
     pub sections: Vec<&'static str>,
     pub warnings: Vec<String>,
@@ -77,6 +81,11 @@ pub enum Metrics {
 impl Config {
     pub fn has_section(&self, name: &str) -> bool {
         self.sections.contains(&name)
+    }
+
+    /// Whether the daemon makes connections of its own, which must get through its limits.
+    pub fn has_servers(&self) -> bool {
+        ["cluster", "feed", "crowdsec", "allow_hosts"].into_iter().any(|name| self.has_section(name))
     }
 
     /// The keys in which `new` differs that a reload cannot change.

@@ -5,21 +5,27 @@
 mod document;
 mod file;
 mod flags;
+mod geo;
 mod list;
 pub mod list_formats;
 mod merged;
+mod place;
 mod quota;
 mod rule;
 mod sections;
+mod supplied;
 pub mod values;
 
 pub use self::{
     document::Document,
     flags::{DaemonFlags, PolicyFlags},
-    list::{Addresses, List, ListReader},
+    geo::{Geo, GeoFile, Stamp},
+    list::{Addresses, List, ListName, ListReader},
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
+    place::Place,
     quota::{Algorithm, BanKeys, BanTerms, Quota},
     rule::{Effect, Limits, Match, PrefixLength, Protocol, Rule, check_name},
     sections::Sections,
+    supplied::{ListAction, Supplied},
     values::{Instance, LogLevel, Mode},
 };

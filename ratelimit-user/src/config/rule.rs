@@ -13,6 +13,7 @@ use serde::Deserialize;
 use super::{
     document::Document,
     list::{Addresses, ListReader},
+    place::{Asn, Country, PlaceFilter, Places},
     quota::{Algorithm, BanKeys, BanTerms, Quota},
     values::{Many, Parsed, spelt_as_flag, value},
 };
@@ -158,6 +159,11 @@ pub struct RuleKeys {
     name: String,
     from: Option<Many<Span>>,
     from_files: Option<Many<PathBuf>>,
+    from_feeds: Option<Many<String>>,
+    from_countries: Option<Many<Country>>,
+    not_from_countries: Option<Many<Country>>,
+    from_asns: Option<Many<Asn>>,
+    not_from_asns: Option<Many<Asn>>,
     to: Option<Many<Span>>,
     protocol: Option<Many<Protocol>>,
     ports: Option<Many<Ports>>,
@@ -242,8 +248,17 @@ impl RuleKeys {
                 Some(lists.read(inline.unwrap_or_default().0, &document.resolve(files.unwrap_or_default()))?)
             }
         };
+        let countries = |key: Option<Many<_>>| key.map(|Many(all)| Places::Countries(all.into_iter().collect()));
+        let networks = |key: Option<Many<_>>| key.map(|Many(all)| Places::Networks(all.into_iter().collect()));
+        let places = [
+            (countries(self.from_countries), false),
+            (countries(self.not_from_countries), true),
+            (networks(self.from_asns), false),
+            (networks(self.not_from_asns), true),
+        ];
+        let filters = places.into_iter().filter_map(|(places, negated)| Some(PlaceFilter { places: places?, negated }));
         let matches = Match {
-            from,
+            from: Addresses::of_rule(from, self.from_feeds.map(|Many(names)| names), filters.collect()),
             to: self.to.map(|to| lists.read(to.0, &[])).transpose()?,
             protocols: self.protocol.map(|list| list.0),
             ports: self.ports.map(|list| list.0),

@@ -9,6 +9,10 @@ use crate::units::{excerpt, join};
 
 /// Reads a text file in UTF-8, or in UTF-16 with its byte order mark.
 pub fn read_text(path: &Path, max_megabytes: u64) -> Result<String, String> {
+    read_bytes(path, max_megabytes).map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+pub fn read_bytes(path: &Path, max_megabytes: u64) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     // Opening a named pipe must not hang a reload. Reading may block, as `<(curl ...)` needs.
     let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
@@ -22,7 +26,7 @@ pub fn read_text(path: &Path, max_megabytes: u64) -> Result<String, String> {
     if bytes.len() as u64 > max_megabytes << 20 {
         return Err(format!("{} is larger than the limit of {max_megabytes} MiB", path.display()));
     }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    Ok(bytes)
 }
 
 /// The line, from 1, that a byte of `text` is on.

@@ -75,14 +75,18 @@ impl Daemon {
     pub fn lift(&self, kind: Kind, Removal { source, owner }: Removal) -> Result<Report> {
         let sources = Vec::from_iter(BTreeSet::from_iter(Vec::from(source)));
         let (asked, whose) = (sources.clone(), owner.as_ref().map_or(String::new(), |owner| format!(" by {owner}")));
-        let (lifted, covered) = self.bans.call(move |bans| {
+        let (lifted, covered, of_crowdsec) = self.bans.call(move |bans| {
             let lifted = bans.refresh().lift(kind, &asked, owner.as_ref())?;
             let cover = |source| match kind {
                 Kind::Allow => bans.allowed(source),
                 _ => bans.table.ban_covering(source, false).or_else(|| bans.table.ban_covering(source, true)),
             };
             let covered = asked.iter().filter_map(|&source| Some((source, cover(source)?.key.source())));
-            anyhow::Ok((lifted, covered.collect::<Vec<_>>()))
+            let of_crowdsec = asked.iter().filter(|&&source| kind == Kind::Ban && bans.of_crowdsec(source).is_some());
+            let of_crowdsec = named(of_crowdsec.map(|source| {
+                format!("{source} is still banned by CrowdSec: use `cscli decisions delete`, or `allow`")
+            }));
+            anyhow::Ok((lifted, covered.collect::<Vec<_>>(), of_crowdsec))
         })??;
 
         let (in_force, noun) = (self.enforcer.view(), kind.noun());
@@ -98,6 +102,8 @@ impl Daemon {
                 format!("{source} is still in the {name} list, which only its flag, key or file changes")
             }),
         ));
+
+        warnings.extend(of_crowdsec);
 
         let lifted = lifted.concat();
         let mut lines = match (lifted.len(), &sources[..]) {

@@ -5,7 +5,7 @@ use std::sync::PoisonError;
 use anyhow::Result;
 use tracing::{error, info, warn};
 
-use super::{handles::Daemon, settings::Settings};
+use super::{handles::Daemon, lists::Lists, settings::Settings};
 use crate::{
     bans::Kind,
     control::{Answer, Report, Request, answer},
@@ -44,6 +44,7 @@ impl Daemon {
         let reloaded = self.enforcer.call(|enforcer| enforcer.reload(read.map_err(Into::into)))?;
         kernel::release_free_memory();
         reloaded.inspect_err(|error| error!("{error:#}"))?;
+        self.lists.call(Lists::follow_reloads)?;
         let mut report = self.enforcer.view().describe();
         report.lines.insert(0, "reloaded".into());
         log(&report);

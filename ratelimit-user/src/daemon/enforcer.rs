@@ -16,7 +16,7 @@ use super::{
     task::{Complaint, Worker},
 };
 use crate::{
-    config::Invalid,
+    config::{Geo, Invalid, Supplied},
     control::Report,
     gate::Gate,
     kernel::{self, Handle, Limiter},
@@ -100,6 +100,20 @@ impl Enforcer {
         let (settings, line) = self.in_force.settings.retuned(rule, rate, burst, self.in_force.largest_packet())?;
         self.enforce(settings, false)?;
         Ok(line.into())
+    }
+
+    pub fn supply(&mut self, lists: Vec<Supplied>) -> Result<()> {
+        let settings = &self.in_force.settings;
+        self.enforce(settings.with_lists(lists, settings.config().geo.clone())?, false)
+    }
+
+    /// Does nothing if a reload has replaced `old` meanwhile.
+    pub fn replace_geo(&mut self, old: &Arc<Geo>, new: Geo) -> Result<()> {
+        let settings = &self.in_force.settings;
+        if !Arc::ptr_eq(old, &settings.config().geo) {
+            return Ok(());
+        }
+        self.enforce(settings.with_lists(settings.supplied.clone(), new.into())?, false)
     }
 
     /// Counts the reload, also one whose files could not be read.

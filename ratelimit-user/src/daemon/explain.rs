@@ -31,7 +31,8 @@ impl Daemon {
             let bans = bans.refresh();
             let ban = |dry_run| source.spellings().find_map(|source| bans.table.ban_covering(source, dry_run));
             let allowed = source.spellings().find_map(|source| bans.allowed(source));
-            [allowed, ban(false), ban(true)].map(|found| found.as_ref().map(listing))
+            [allowed, ban(false).or_else(|| source.spellings().find_map(|source| bans.of_crowdsec(source))), ban(true)]
+                .map(|found| found.as_ref().map(listing))
         })?;
         let (refused, rules_follow) = match in_force.limiter {
             Some(_) => ("dropped", " The first of these that matches a packet decides it:"),
@@ -53,6 +54,8 @@ impl Daemon {
                 lines.extend(rules(&in_force.settings.policy, limiter, ip, dry_run_ban)?);
             }
         }
+        let place = config.geo.place(ip);
+        lines.extend((place != Default::default()).then(|| format!("It is in {place}.")));
         // A flooding source's bucket is often caught with the one token that it has just been given.
         let is_it = |each: &Offender| source.spellings().any(|source| each.source.covers(source));
         let recent = self.worst_sources()?.into_iter().find(|each| is_it(each) && each.dropped_per_second > 0.0);

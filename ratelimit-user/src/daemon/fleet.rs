@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::{Context, Result};
 use ratelimit_common::layout;
-use tracing::warn;
 
 use super::{
     bans::BanSync,
@@ -17,12 +16,14 @@ use super::{
 };
 use crate::{
     cluster::{Budget, Change, Node, Spender},
+    feeds::Exempt,
     kernel::Handle,
 };
 
 pub struct LocalNode {
     pub enforcer: Task<Enforcer>,
     pub bans: Task<BanSync>,
+    pub exempt: Exempt,
     pub about_budgets: Mutex<Complaint>,
 }
 
@@ -82,8 +83,6 @@ impl Node for LocalNode {
     }
 
     fn exempt(&self, servers: &BTreeSet<SocketAddr>) {
-        if let Some(Err(error)) = self.enforcer.view().limiter.as_ref().map(|limiter| limiter.exempt(servers)) {
-            warn!("{error:#}");
-        }
+        (self.exempt)(&Vec::from_iter(servers.iter().copied()));
     }
 }

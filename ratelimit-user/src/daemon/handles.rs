@@ -4,7 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use super::{bans::BanSync, enforcer::Enforcer, offenders::Offenders, storage::Storage, task::Task};
+use super::{
+    bans::BanSync, crowdsec::CrowdSec, enforcer::Enforcer, lists::Lists, offenders::Offenders, storage::Storage,
+    task::Task,
+};
 use crate::{cluster::Cluster, config::Origin, gate::Gate};
 
 pub struct Daemon {
@@ -16,6 +19,8 @@ pub struct Daemon {
     pub bans: Task<BanSync>,
     pub storage: Task<Storage>,
     pub offenders: Task<Offenders>,
+    pub lists: Task<Lists>,
+    pub crowdsec: Option<Task<CrowdSec>>,
     pub gate: Option<Arc<Gate>>,
     pub cluster: Option<Arc<Cluster>>,
     /// Held by a reload, so that the files that were read last are those in force.

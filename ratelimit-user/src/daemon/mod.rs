@@ -1,20 +1,25 @@
 //! The running daemon. It starts and supervises the tasks, and routes commands to them.
 //!
 //! Each task is a thread that owns its state: `enforcer` the policy and the interfaces, `bans` the ban table, `storage`
-//! the files, and `offenders` and `summary` what they have read. Others send a task jobs, or read its last view.
+//! the files, `lists` and `crowdsec` what they fetch, and `offenders` and `summary` what they have read.
+//! Others send a task jobs, or read its last view.
 
 mod ban_commands;
 mod bans;
 mod commands;
+mod crowdsec;
 mod enforcer;
+mod exemptions;
 mod explain;
 mod fleet;
 mod handles;
+mod lists;
 mod lockout;
 mod offenders;
 mod run;
 mod settings;
 mod snapshot;
+mod start;
 mod status;
 mod storage;
 mod summary;
@@ -22,7 +27,8 @@ mod supervisor;
 mod task;
 
 pub use self::{
-    run::{run, store_orphaned_bans},
+    run::run,
     settings::Settings,
     snapshot::{Rule, Snapshot, Top},
+    start::store_orphaned_bans,
 };

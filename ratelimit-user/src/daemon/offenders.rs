@@ -91,6 +91,7 @@ impl Reading {
                 dropped_per_second: parts.iter().map(|part| part.1).sum::<u64>() as f64 / seconds,
                 reason: reason.into(),
                 rule: limiter.slots().names.get(slot as usize).cloned().unwrap_or_default(),
+                place: Default::default(),
             }
         };
         let mut worst: Vec<Offender> = parts.chunk_by(|a, b| a.0.0 == b.0.0).map(describe).collect();

@@ -1,8 +1,8 @@
-//! The daemon's life: starting its parts in order, waiting, and stopping them.
+//! The daemon's life: listening, waiting, and stopping.
 
 use std::{io::Write, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::{
     net::TcpListener,
@@ -12,28 +12,14 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    bans::BanSync,
-    commands,
-    enforcer::Enforcer,
-    fleet::LocalNode,
-    handles::Daemon,
-    offenders::Offenders,
-    settings::Settings,
-    status,
-    storage::Storage,
-    summary::Summary,
-    supervisor::Supervisor,
-    task::{Complaint, Task},
+    handles::Daemon, settings::Settings, start::start, status, summary::Summary, supervisor::Supervisor,
+    task::Complaint,
 };
 use crate::{
-    bans::Store,
-    cluster::{Cluster, JournalFile},
-    config::{Instance, LogLevel, Metrics, Origin},
-    control::{Listener, Lock, Paths},
+    config::{Metrics, Origin},
+    control::{Listener, Lock},
     gate::{self, Gate},
-    kernel::{self, Limiter, Setup},
-    observe,
-    policy::describe,
+    kernel, observe,
 };
 
 /// Commands and the gate need few, whatever the host has.
@@ -113,68 +99,6 @@ async fn serve(origin: Origin, settings: Settings) -> Result<()> {
     stop(&daemon, persist).await
 }
 
-fn start(
-    origin: Origin,
-    settings: Settings,
-    paths: &Paths,
-    gate: Option<Arc<Gate>>,
-    supervisor: &mut Supervisor,
-) -> Result<Daemon> {
-    let (process, started) = (settings.config().process.clone(), kernel::now());
-    let deadline = process.run_for.map(|length| started + length.nanos());
-    let limiter = open_limiter(&settings, deadline)?;
-    // Before the program is attached, so that no banned packet gets in first.
-    let mut store = Store::new("the bans", paths.store("json"));
-    let bans = BanSync::open(&mut store, limiter.as_ref(), gate.clone(), process.dry_run)?;
-    let enforcer = supervisor.start(Enforcer::start(settings.clone(), limiter, gate.clone())?)?;
-    commands::log(&enforcer.view().describe());
-    describe::slow_download_hint(&settings.policy).inspect(|hint| info!("{hint}"));
-
-    let (bans, mut storage) = (supervisor.start(bans)?, Storage::default());
-    storage.keep(store, bans.clone());
-    let mut cluster = None;
-    if let Some(section) = settings.cluster {
-        // A dry run stores nothing of the fleet.
-        let mut store = (!process.dry_run).then(|| Store::new("the fleet's journal", paths.store("fleet.json")));
-        let (journal, prefix) = (JournalFile::load(store.as_mut(), &section.prefix), section.prefix.clone());
-        let joined = cluster.insert(Arc::new(Cluster::new(section, &process, journal)));
-        store.into_iter().for_each(|store| storage.keep(store, JournalFile::new(joined.clone(), prefix.clone())));
-        gate.iter().for_each(|gate| gate.join(joined.clone()));
-        join_fleet(joined, &enforcer, &bans, supervisor)?;
-    }
-    let (storage, offenders) = (supervisor.start(storage)?, supervisor.start(Offenders::new(enforcer.clone()))?);
-    let (reloading, stop) = Default::default();
-    Ok(Daemon { origin, started, deadline, enforcer, bans, storage, offenders, gate, cluster, reloading, stop })
-}
-
-fn open_limiter(settings: &Settings, deadline: Option<u64>) -> Result<Option<Limiter>> {
-    let process = &settings.config().process;
-    if settings.config().interfaces.is_empty() {
-        // Its bans would part from this daemon's, and detaching it unasked could be the start of an outage.
-        ensure!(
-            kernel::attached_links(&process.instance).unwrap_or_default().is_empty(),
-            "this instance's limiter is still attached, and no interface is named: name them, or run {} first",
-            process.instance.command("detach")
-        );
-        return Ok(None);
-    }
-    let debug = process.log_level >= LogLevel::Debug;
-    Limiter::open(Setup { instance: process.instance.clone(), dry_run: process.dry_run, debug, deadline }).map(Some)
-}
-
-fn join_fleet(
-    cluster: &Arc<Cluster>,
-    enforcer: &Task<Enforcer>,
-    bans: &Task<BanSync>,
-    supervisor: &mut Supervisor,
-) -> Result<()> {
-    let (told, watched) = (cluster.clone(), cluster.clone());
-    bans.call(|bans| bans.join(told))?;
-    cluster.join(Arc::new(LocalNode { enforcer: enforcer.clone(), bans: bans.clone(), about_budgets: <_>::default() }));
-    supervisor.watch("fleet", move || !watched.is_running());
-    Ok(())
-}
-
 fn open_gate(settings: &Settings) -> Result<Option<(Arc<Gate>, TcpListener)>> {
     let Some(address) = settings.gate.as_ref().map(|gate| gate.listen) else { return Ok(None) };
     let listener = gate::listen(address)
@@ -228,12 +152,4 @@ async fn stop(daemon: &Daemon, persist: bool) -> Result<()> {
     std::thread::spawn(move || printed.send(lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))));
     let _ = wait.recv_timeout(Duration::from_secs(1));
     stays.map(drop)
-}
-
-/// Stores the automatic bans that the kernel has made with no daemon running. The caller holds the instance's lock.
-pub fn store_orphaned_bans(instance: &Instance) -> Result<()> {
-    let Some(limiter) = Limiter::orphan(instance)? else { return Ok(()) };
-    let mut store = Store::new("the bans", Paths::system(instance).store("json"));
-    let mut bans = Supervisor::new().start(BanSync::open(&mut store, Some(&limiter), None, false)?)?;
-    store.close(&mut bans)
 }

@@ -1,11 +1,13 @@
 //! A whole config: the policy for packets, and the section of each optional part.
 
+use std::sync::Arc;
+
 use super::lockout;
 use crate::{
     cluster,
-    config::{Config, Invalid, Origin},
+    config::{Config, Geo, Invalid, Origin, Supplied},
     control::{Paths, Report},
-    gate,
+    feeds, gate,
     policy::{Policy, describe},
     units::{Amount, Rate, excerpt, join},
 };
@@ -15,16 +17,36 @@ pub struct Settings {
     pub policy: Policy,
     pub gate: Option<gate::Section>,
     pub cluster: Option<cluster::Section>,
+    pub feeds: feeds::Section,
+    /// What the feeds and hosts hold, which is part of the policy.
+    pub supplied: Vec<Supplied>,
 }
 
 impl Settings {
     pub fn load(origin: &Origin) -> Result<Self, Invalid> {
-        let (config, (cluster, gate)) = Config::load_with(origin, |sections| {
-            Ok((cluster::Section::read(sections)?, gate::Section::read(sections)?))
+        let (config, (cluster, gate, feeds)) = Config::load_with(origin, |sections| {
+            Ok((cluster::Section::read(sections)?, gate::Section::read(sections)?, feeds::Section::read(sections)?))
         })?;
+        feeds.check(&config).map_err(Invalid)?;
         let policy = Policy::compile(config)?;
         cluster.iter().try_for_each(|cluster| cluster.check(&policy)).map_err(Invalid)?;
-        Ok(Self { policy, gate, cluster })
+        Ok(Self { policy, gate, cluster, feeds, supplied: Vec::new() })
+    }
+
+    pub fn has_lists(&self, lists: &[Supplied]) -> bool {
+        let list = |each: &Supplied| Arc::as_ptr(&each.list);
+        self.supplied.iter().map(list).eq(lists.iter().map(list))
+    }
+
+    /// With those of the lists that the config still asks for, and these geo files.
+    pub fn with_lists(&self, mut supplied: Vec<Supplied>, geo: Arc<Geo>) -> Result<Self, Invalid> {
+        supplied.retain(|each| self.feeds.lists.iter().any(|wanted| wanted.key() == each.key));
+        if self.has_lists(&supplied) && Arc::ptr_eq(&geo, &self.config().geo) {
+            return Ok(self.clone());
+        }
+        let mut policy = Policy::compile(self.config().with_lists(&supplied, geo).map_err(Invalid)?)?;
+        policy.inherit(&self.policy);
+        Ok(Self { policy, supplied, ..self.clone() })
     }
 
     pub fn config(&self) -> &Config {
@@ -67,9 +89,11 @@ impl Settings {
         let mut keys = old.config().needs_restart(self.config());
         keys.extend((listen(old) != listen(self)).then_some("whether or where the gate listens"));
         keys.extend((old.cluster != self.cluster).then_some("[cluster]"));
+        keys.extend((old.feeds.crowdsec != self.feeds.crowdsec).then_some("[crowdsec]"));
         if !keys.is_empty() {
             return Err(Invalid(format!("changing {} needs a restart", join(keys))));
         }
+        *self = self.with_lists(old.supplied.clone(), self.config().geo.clone())?;
         self.policy.inherit(&old.policy);
         if let Some((gate, old)) = self.gate.as_mut().zip(old.gate.as_ref()) {
             gate.inherit(old);
@@ -108,6 +132,7 @@ impl Settings {
         if let Some(gate) = &self.gate {
             lines = gate.describe(&self.policy, lines);
         }
+        lines.extend(self.feeds.describe());
         let shared = self.gate.iter().flat_map(|gate| &gate.rules).filter(|rule| rule.shared);
         let shared = Vec::from_iter(shared.map(|rule| &*rule.name));
         lines.extend(self.cluster.as_ref().map(|cluster| cluster.describe(&self.policy, &shared)));
@@ -118,6 +143,7 @@ impl Settings {
         let mut warnings = describe::warnings(&self.policy, largest_packet);
         warnings.extend(self.gate.iter().flat_map(|gate| gate.warnings(&self.policy)));
         warnings.extend(cluster::warnings(&self.policy));
+        warnings.extend(self.feeds.warnings(self.config()));
         warnings.extend(lockout::warnings(self.config(), ssh_ports));
         warnings
     }

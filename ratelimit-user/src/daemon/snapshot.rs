@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster, gate,
+    cluster, feeds, gate,
     observe::{self, Families, Metrics},
 };
 
@@ -18,20 +18,28 @@ pub type Top = observe::Top<Snapshot>;
 pub struct Parts {
     pub gate: Option<gate::Status>,
     pub cluster: Option<cluster::Status>,
+    pub feeds: Vec<feeds::Status>,
 }
 
 impl Parts {
     /// Their lines of `status`.
     pub fn lines(&self, rules: &[Rule]) -> Vec<String> {
-        let Self { gate, cluster } = self;
-        gate.iter().flat_map(|gate| gate.lines(rules)).chain(cluster.iter().flat_map(cluster::Status::lines)).collect()
+        let Self { gate, cluster, feeds } = self;
+        let gate = gate.iter().flat_map(|gate| gate.lines(rules));
+        feeds
+            .iter()
+            .map(feeds::Status::line)
+            .chain(gate)
+            .chain(cluster.iter().flat_map(cluster::Status::lines))
+            .collect()
     }
 }
 
 impl Metrics for Snapshot {
     fn encode(&self, out: &mut Families) -> fmt::Result {
-        let Parts { gate, cluster } = &self.parts;
+        let Parts { gate, cluster, feeds } = &self.parts;
         self.own_metrics(out)?;
+        feeds::Status::metrics(feeds, out)?;
         gate.iter().try_for_each(|gate| gate.metrics(&self.rules, out))?;
         cluster.iter().try_for_each(|cluster| cluster.metrics(out))
     }

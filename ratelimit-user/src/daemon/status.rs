@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     config::{Effect, Rule},
+    feeds,
     kernel::{self, Handle},
     observe::{Counter, Defence, Lists, Offender, Sources, Totals},
     policy::{Policy, describe},
@@ -47,9 +48,18 @@ impl Daemon {
             },
             reloads: in_force.reloads.clone(),
             store: self.storage.status(),
-            parts: snapshot::Parts { gate: None, cluster: self.cluster.as_ref().map(|cluster| cluster.status()) },
+            parts: snapshot::Parts {
+                feeds: self.lists.view().status.clone(),
+                gate: None,
+                cluster: self.cluster.as_ref().map(|cluster| cluster.status()),
+            },
             ..Snapshot::default()
         };
+        let crowdsec = self.crowdsec.as_ref().map(|crowdsec| feeds::Status::clone(&crowdsec.view()));
+        snapshot
+            .parts
+            .feeds
+            .extend(crowdsec.map(|status| feeds::Status { entries: bans.crowdsec_count as u64, ..status }));
         if let Some((gate, rules)) = self.gate.as_ref().map(|gate| gate.snapshot()) {
             snapshot.parts.gate = Some(gate);
             snapshot.rules.extend(rules);
@@ -72,8 +82,11 @@ impl Daemon {
     }
 
     pub fn worst_sources(&self) -> Result<Vec<Offender>> {
-        let limiter = &self.enforcer.view().limiter;
-        limiter.as_ref().map_or(Ok(Vec::new()), |limiter| self.offenders.view().worst_since(limiter))
+        let in_force = self.enforcer.view();
+        let Some(limiter) = &in_force.limiter else { return Ok(Vec::new()) };
+        let geo = &in_force.settings.config().geo;
+        let worst = self.offenders.view().worst_since(limiter)?.into_iter();
+        Ok(worst.map(|each| Offender { place: geo.place(each.source.ip()), ..each }).collect())
     }
 }
 

@@ -42,6 +42,6 @@ impl Handle {
         for (old, _) in peers.entries()?.iter().filter(|(old, _)| !wanted.contains(old)) {
             peers.remove(old)?;
         }
-        peers.put_all(&wanted, &vec![0; wanted.len()]).context("cannot exempt the connection to Redis")
+        peers.put_all(&wanted, &vec![0; wanted.len()]).context("cannot exempt the daemon's own connections")
     }
 }

@@ -53,6 +53,10 @@ impl ManualEntries {
         Ok(entries)
     }
 
+    pub fn capacity(&self) -> usize {
+        self.map.shape().entries as usize
+    }
+
     pub fn all(&self) -> impl Iterator<Item = (Prefix, Override)> {
         self.own.iter().map(|(prefix, &times)| (prefix, times))
     }
@@ -98,7 +102,7 @@ impl ManualEntries {
             result => result,
         });
         results.fold(Ok(()), Result::and).map_err(|error| match is_full(&error) {
-            true => anyhow!("the kernel's table of them is full, at {} entries", self.map.shape().entries),
+            true => anyhow!("the kernel's table of them is full, at {} entries", self.capacity()),
             false => anyhow!("the kernel refused them: {error}"),
         })
     }

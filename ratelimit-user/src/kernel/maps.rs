@@ -21,7 +21,8 @@ use super::{
 };
 use crate::policy::Sizes;
 
-const MAX_MANUAL_ENTRIES: u32 = 200_000;
+/// The operator's, and as many of CrowdSec's. A map that layout 1 left has half as many.
+const MAX_MANUAL_ENTRIES: u32 = 400_000;
 const MAX_OFFENDERS: u32 = 8192;
 const MAX_PEERS: u32 = 1024;
 const MAX_REPORTS: u32 = 8192;
@@ -78,6 +79,8 @@ impl Maps {
     /// Opens what is pinned, and creates the rest at its smallest.
     pub fn open(pins: Option<&Pins>) -> Result<Self> {
         let [buckets, logs, defence] = shapes(Sizes { buckets: 0, logs: 0, ring: 1, defence: None })?;
+        let manual_entries =
+            Kind::PrefixTrie.shape(size_of::<OverrideKey>(), size_of::<Override>(), MAX_MANUAL_ENTRIES);
         Ok(Self {
             state: Arc::new(Mapped::new(open(pins, "state", Kind::Mappable.shape(4, size_of::<State>(), 1), false)?)?),
             cache: Arc::new(Mapped::new(open(pins, "cache", Kind::Mappable.shape(4, size_of::<Cache>(), 1), false)?)?),
@@ -85,7 +88,7 @@ impl Maps {
             logs: Map::new(open(pins, "logs", logs, true)?),
             defence: Map::new(open(pins, "defence", defence, true)?),
             bans: plain(pins, "bans", Kind::Hash, MAX_BANS as u32)?,
-            manual_entries: plain(pins, "overrides", Kind::PrefixTrie, MAX_MANUAL_ENTRIES)?,
+            manual_entries: Map::new(open(pins, "overrides", manual_entries, true)?),
             offenders: plain(pins, "offenders", Kind::LruHash, MAX_OFFENDERS)?,
             peers: plain(pins, "peers", Kind::Hash, MAX_PEERS)?,
             reports: plain(pins, "reports", Kind::Hash, MAX_REPORTS)?,

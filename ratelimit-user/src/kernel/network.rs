@@ -1,6 +1,6 @@
 //! The host's interfaces, addresses and gateways.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{
@@ -172,4 +172,15 @@ pub fn gateways() -> Result<Vec<IpAddr>> {
 pub fn is_forwarding() -> bool {
     let is_on = |key| std::fs::read_to_string(format!("/proc/sys/net/{key}")).is_ok_and(|value| value.trim() != "0");
     is_on("ipv4/ip_forward") || is_on("ipv6/conf/all/forwarding")
+}
+
+/// The name servers that this host asks, also by way of systemd-resolved, but for those on the host itself.
+pub fn resolvers() -> Vec<IpAddr> {
+    let files =
+        ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].map(|path| std::fs::read(path).unwrap_or_default());
+    let text = String::from_utf8_lossy(&files.join(&b'\n')).into_owned();
+    let address =
+        |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.split('%').next()?.parse().ok();
+    let found: BTreeSet<IpAddr> = text.lines().filter_map(address).collect();
+    found.into_iter().filter(|ip| !ip.is_loopback()).collect()
 }

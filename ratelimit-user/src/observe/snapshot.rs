@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::verdict::{Reason, Verdict};
 use crate::{
-    config::Algorithm,
+    config::{Algorithm, Place},
     units::{Prefix, Rate, join},
 };
 
@@ -198,4 +198,6 @@ pub struct Offender {
     pub dropped_per_second: f64,
     pub reason: Reason,
     pub rule: String,
+    #[serde(flatten)]
+    pub place: Place,
 }

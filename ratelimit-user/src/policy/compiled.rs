@@ -165,7 +165,7 @@ impl Policy {
             (Features::DRY_RULES, self.rules.iter().any(|rule| rule.dry_run)),
             (Features::BANNING_RULES, any(|limits| limits.ban.is_some())),
             (Features::SHARED_BUDGETS, any(|limits| limits.subnet_rate.or(limits.total_rate).is_some())),
-            (Features::PEERS, config.has_section("cluster")),
+            (Features::PEERS, config.has_servers()),
             (Features::FLEET_RULES, config.has_section("cluster") && any(|limits| limits.shared)),
             (Features::BYTE_RATES, any(|limits| limits.quota.rate.unit == Unit::Bytes)),
             (

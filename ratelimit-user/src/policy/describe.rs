@@ -103,12 +103,14 @@ pub fn policy(policy: &Policy, ssh_ports: Option<&[u16]>, largest_packet: u32) -
 
 pub fn warnings(policy: &Policy, largest_packet: u32) -> Vec<String> {
     let mut warnings = policy.config.warnings.clone();
-    for (index, Rule { name, .. }) in policy.rules.iter().enumerate() {
+    for (index, Rule { name, matches, .. }) in policy.rules.iter().enumerate() {
         match policy
             .tables
             .covering(index, policy.config.spare_established)
             .map(|rules| rules.trailing_zeros() as usize)
         {
+            // Its feed may have yet to be fetched.
+            _ if matches.from.as_ref().is_some_and(|from| from.feeds().next().is_some()) => {}
             None => warnings
                 .push(format!("rule {name:?} can never match: no packet that reaches the rules fits all its keys")),
             Some(first) if first < index => warnings.push(format!(

@@ -4,6 +4,7 @@ mod period;
 mod prefix;
 mod prefix_map;
 mod rate;
+pub mod spans;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -123,7 +123,8 @@ impl FromStr for Prefix {
 }
 
 /// The addresses from `first` to `last`, left-aligned as in [`Address`], with an IPv4 `last` filled up with ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Span {
     pub family: Family,
     pub first: Address,
@@ -151,6 +152,20 @@ impl From<Prefix> for Span {
         let first = Address::from(prefix.ip());
         let last = Address::from_bits(first.to_bits() | !Address::mask(prefix.length().into()).to_bits());
         Self { family: prefix.family(), first, last }
+    }
+}
+
+impl From<Span> for String {
+    fn from(span: Span) -> Self {
+        span.to_string()
+    }
+}
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }
 

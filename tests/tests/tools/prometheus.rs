@@ -7,6 +7,7 @@ use ratelimit_tests::{
     flood::Flood,
     frames::{from, udp},
     http_get, sh, simulated,
+    web::Web,
 };
 use serde_json::Value;
 
@@ -118,6 +119,10 @@ fn every_alert_is_quiet_until_its_cause_and_every_panel_has_data() {
         }
     });
     raises("RatelimitRedisUnavailable", &mut || _ = redis.child.kill());
+    sandbox.write("c.toml", format!("{CONFIG}feed = [{{ name = 'f', url = 'http://127.0.0.1:81', every = '1s' }}]"));
+    raises("RatelimitFeedFailing", &mut || _ = daemon.run("reload").ok());
+    let mut web = Some(Web::start("127.0.0.1:81", "192.0.2.1"));
+    raises("RatelimitFeedStale", &mut || _ = web.take_if(|_| daemon.status()["feeds"][0]["entries"] == 1));
     sandbox.write("c.toml", "rate = 'fast'");
     raises("RatelimitReloadFailed", &mut || daemon.run("reload").fails(2, &["not a rate"]));
     raises("RatelimitStoreFailing", &mut || {

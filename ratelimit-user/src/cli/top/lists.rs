@@ -92,7 +92,7 @@ pub fn sources(top: &Top) -> List {
             number(each.dropped_per_second),
             number(each.dropped as f64),
             each.reason.to_string().into(),
-            each.rule.clone().into(),
+            Line::from(vec![each.rule.clone().into(), format!("  {}", each.place).dim()]),
         ]);
         if each.dropped_per_second > 0.0 { row } else { row.dim() }
     });

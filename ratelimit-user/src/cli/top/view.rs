@@ -226,6 +226,7 @@ mod tests {
     fn crowded() -> View {
         let source = |n: u32| format!("2001:db8:1111:2222:3333:4444:5555:{:x}", 0x1000 + n).parse().unwrap();
         let offender = |n| Offender {
+            place: Default::default(),
             source: source(n),
             dropped: 9000,
             dropped_per_second: 1234.0,

@@ -6,6 +6,8 @@ use crate::units::Span;
 
 /// Over all the lists of one config.
 pub const MAX_ENTRIES: usize = 2_000_000;
+/// Of one list.
+pub const MAX_MEGABYTES: u64 = 256;
 /// No list with more bad entries than this is worth reading on.
 const MAX_SKIPPED: usize = 10_000;
 
@@ -33,14 +35,13 @@ pub enum BadEntries {
 pub struct Entries {
     pub good: Vec<Entry>,
     pub skipped: usize,
-    pub first_skipped: Option<String>,
     room: usize,
     bad: BadEntries,
 }
 
 impl Entries {
     pub(super) fn new(room: usize, bad: BadEntries) -> Self {
-        Self { good: Vec::new(), skipped: 0, first_skipped: None, room, bad }
+        Self { good: Vec::new(), skipped: 0, room, bad }
     }
 
     pub(super) fn add(&mut self, text: &str, line: usize) -> Result<(), String> {
@@ -56,12 +57,14 @@ impl Entries {
     }
 
     pub(super) fn reject(&mut self, why: String) -> Result<(), String> {
-        if self.bad == BadEntries::Refuse || self.skipped == MAX_SKIPPED {
-            return Err(why);
-        }
         self.skipped += 1;
-        self.first_skipped.get_or_insert(why);
-        Ok(())
+        match self.bad {
+            BadEntries::Refuse => Err(why),
+            BadEntries::Skip if self.skipped > MAX_SKIPPED => {
+                Err(format!("over {MAX_SKIPPED} entries are not addresses"))
+            }
+            BadEntries::Skip => Ok(()),
+        }
     }
 
     pub(super) fn push(&mut self, entry: Entry) -> Result<(), String> {

@@ -5,7 +5,7 @@ mod entries;
 mod json;
 mod lines;
 
-pub use self::entries::{BadEntries, Entries, Entry, Fault, MAX_ENTRIES};
+pub use self::entries::{BadEntries, Entries, Entry, Fault, MAX_ENTRIES, MAX_MEGABYTES};
 
 /// Fails past `room` entries.
 pub fn parse(text: &str, room: usize, bad: BadEntries) -> Result<Entries, Fault> {

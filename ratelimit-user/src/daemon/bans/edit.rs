@@ -8,7 +8,7 @@ use tracing::{debug, info};
 
 use super::{
     fleet::Outbox,
-    sync::{BanSync, NO_SLOT, listing},
+    sync::{BanSync, NO_SLOT, SAME_TIME_NS, listing},
 };
 use crate::{
     bans::{Added, Automatic, FOREVER, Found, Kind, Label, Manual},
@@ -16,9 +16,6 @@ use crate::{
     observe::Listing,
     units::{Period, Prefix, PrefixMap},
 };
-
-/// A ban that comes back from the fleet ends within this of when it does here.
-const SAME_TIME_NS: u64 = 2_000_000_000;
 
 impl BanSync {
     /// `kind` is `Ban` or `Allow`.

@@ -2,9 +2,14 @@
 //!
 //! A change takes effect first and is stored afterwards, so a full disk stops nothing.
 
+mod crowdsec;
 mod edit;
+mod files;
 mod fleet;
 mod restore;
 mod sync;
 
-pub use self::sync::{BanSync, listing};
+pub use self::{
+    files::BanFile,
+    sync::{BanSync, listing},
+};

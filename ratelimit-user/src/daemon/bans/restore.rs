@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::Result;
 use tracing::warn;
 
-use super::sync::{BanSync, KernelTables, NO_SLOT, reason};
+use super::sync::{BanSync, KernelTables, NO_SLOT, SAME_TIME_NS, is_crowdsecs, reason};
 use crate::{
     bans::{Automatic, BanTable, Clocks, Contents, Key, Kind, Manual, Restored, Store},
     gate::Gate,
@@ -13,19 +13,20 @@ use crate::{
     units::Prefix,
 };
 
-/// Two readings of one ban's end differ by less, after its way through the wall clock.
-const SAME_TIME_NS: u64 = 1_000_000_000;
+/// A store that cannot be read is no error, since a limiter with no stored bans is better than none.
+pub fn load(store: &mut Store) -> Restored {
+    let loaded = store.load(Contents::parse).unwrap_or_else(|fault| {
+        warn!("starting without the stored bans: {} {fault}", store.path().display());
+        None
+    });
+    let parts = loaded.into_iter().flat_map(|(whole, changes)| [whole].into_iter().chain(changes));
+    Restored::from(parts.collect(), Clocks::at(kernel::now()), NO_SLOT)
+}
 
 impl BanSync {
-    /// A store that cannot be read is no error, since a limiter with no stored bans is better than none.
+    /// The kernel and the gate lack some of it until `write_through`.
     pub fn open(store: &mut Store, limiter: Option<&Limiter>, gate: Option<Arc<Gate>>, dry_run: bool) -> Result<Self> {
-        let loaded = store.load(Contents::parse).unwrap_or_else(|fault| {
-            warn!("starting without the stored bans: {} {fault}", store.path().display());
-            None
-        });
-        let parts = loaded.into_iter().flat_map(|(whole, changes)| [whole].into_iter().chain(changes));
-        let Restored { mut table, mut automatic, mut left_out } =
-            Restored::from(parts.collect(), Clocks::at(kernel::now()), NO_SLOT);
+        let Restored { mut table, mut automatic, mut left_out } = load(store);
         let kernel = limiter.map(|limiter| take_over(limiter, &mut table, &automatic, dry_run)).transpose()?;
 
         let mut cause = None;
@@ -45,9 +46,7 @@ impl BanSync {
             );
             warn!("{left_out} entries of {} are not in force, as {cause}; {copy}", store.path().display());
         }
-        let mut bans = Self::new(table, kernel, gate, dry_run);
-        bans.write_through()?;
-        Ok(bans)
+        Ok(Self::new(table, kernel, gate, dry_run))
     }
 }
 
@@ -60,7 +59,8 @@ fn take_over(
 ) -> Result<KernelTables> {
     let (manual, automatic, mut cursor) = (limiter.manual_entries()?, limiter.automatic_bans(), None);
     for (source, pinned) in manual.all() {
-        let banned_until = if limiter.inherited_dry_run == Some(true) { 0 } else { pinned.banned_until };
+        let is_operators = limiter.inherited_dry_run != Some(true) && !is_crowdsecs(pinned.banned_until);
+        let banned_until = if is_operators { pinned.banned_until } else { 0 };
         for (kind, until) in [(Kind::Ban, banned_until), (Kind::Allow, pinned.allowed_until)] {
             if table.now() < until
                 && table.entries(kind, source).is_empty()

@@ -11,8 +11,8 @@ use tracing::{info, warn};
 
 use super::fleet::Outbox;
 use crate::{
-    bans::{Automatic, BanTable, Clocks, Contents, FOREVER, Found, Key, Kind, Source, Unsaved},
-    daemon::task::{Complaint, Task, Worker},
+    bans::{Automatic, BanTable, Ends, FOREVER, Found, Key, Kind},
+    daemon::task::{Complaint, Worker},
     gate::Gate,
     kernel::{self, AutomaticBans, ManualEntries},
     observe::{self, Listing},
@@ -21,6 +21,12 @@ use crate::{
 
 /// In a ban that the daemon wrote, not a rule.
 pub const NO_SLOT: u64 = u64::MAX;
+/// Two readings of one ban's end differ by less, after its way through the wall clock or another host.
+pub const SAME_TIME_NS: u64 = 2_000_000_000;
+/// The last millisecond of a time in the kernel says whether it is CrowdSec's, so that a takeover does not adopt that
+/// ban as the operator's.
+const MARK_BITS: u64 = 0xf_ffff;
+const CROWDSEC_MARK: u64 = 0xc_5ec5;
 const MAX_LOGGED_EACH_SECOND: u64 = 10;
 /// Of bans and allow entries, in answers that are asked for often.
 const MAX_LISTED: usize = 100;
@@ -35,14 +41,13 @@ pub struct KernelTables {
 
 pub struct BanSync {
     pub table: BanTable,
+    pub crowdsec: BanTable,
     pub(super) kernel: Option<KernelTables>,
     pub(super) gate: Option<Arc<Gate>>,
     pub(super) outbox: Outbox,
     pub(super) dry_run: bool,
     /// Bans started in this second, and when that began.
     started: (u64, Instant),
-    /// When the store was last given all entries.
-    stored_at: Clocks,
     about_kernel: Complaint,
     pub(super) about_fleet: Complaint,
 }
@@ -50,8 +55,13 @@ pub struct BanSync {
 pub struct Summary {
     pub counts: observe::Bans,
     pub allowed_count: usize,
+    pub crowdsec_count: usize,
     pub bans: Vec<Found>,
     pub allowed: Vec<Found>,
+}
+
+pub fn is_crowdsecs(until: u64) -> bool {
+    until & MARK_BITS == CROWDSEC_MARK
 }
 
 pub fn listing(found: &Found) -> Listing {
@@ -68,8 +78,8 @@ pub fn listing(found: &Found) -> Listing {
 impl BanSync {
     pub(super) fn new(table: BanTable, kernel: Option<KernelTables>, gate: Option<Arc<Gate>>, dry_run: bool) -> Self {
         let (outbox, about_kernel, about_fleet) = Default::default();
-        let (started, stored_at) = ((0, Instant::now()), Clocks::at(kernel::now()));
-        Self { table, kernel, gate, outbox, dry_run, started, stored_at, about_kernel, about_fleet }
+        let (started, crowdsec) = ((0, Instant::now()), BanTable::default());
+        Self { table, kernel, gate, outbox, dry_run, started, crowdsec, about_kernel, about_fleet }
     }
 
     /// Catches up with the clock, and with the bans that the XDP program and the gate have started.
@@ -82,6 +92,7 @@ impl BanSync {
     }
 
     fn forgive(&mut self) -> Result<()> {
+        self.crowdsec.advance(kernel::now());
         let forgiven = self.table.advance(kernel::now());
         let Some(KernelTables { automatic, .. }) = &self.kernel else { return Ok(()) };
         for (source, dry_run) in forgiven {
@@ -143,10 +154,15 @@ impl BanSync {
     }
 
     /// Gives the kernel, the gate and the fleet what has changed. What the kernel refuses is tried again next time.
-    pub(super) fn write_through(&mut self) -> Result<()> {
+    pub fn write_through(&mut self) -> Result<()> {
         self.outbox.send();
-        let keys = self.table.take_changed();
-        let ends = |key: &Key| (key.source(), self.table.ends(key.source(), self.dry_run));
+        let keys = [self.table.take_changed(), self.crowdsec.take_changed()].concat();
+        let ends = |key: &Key| {
+            let (source, own) = (key.source(), self.table.ends(key.source(), self.dry_run));
+            let of_crowdsec = self.crowdsec.entries(Kind::Ban, source).last();
+            let until = of_crowdsec.map_or(0, |ban| ban.until & !MARK_BITS | CROWDSEC_MARK);
+            (source, Ends { banned_until: own.banned_until.max(until), ..own })
+        };
         self.gate.iter().for_each(|gate| gate.follow_bans(keys.iter().map(ends)));
 
         let Some(KernelTables { manual, .. }) = &mut self.kernel else { return Ok(()) };
@@ -183,6 +199,10 @@ impl BanSync {
         }
     }
 
+    pub fn of_crowdsec(&self, source: Prefix) -> Option<Found> {
+        self.crowdsec.covering(Kind::Ban, source).map(|found| Found { reason: "CrowdSec".into(), ..found })
+    }
+
     pub fn allowed(&self, source: Prefix) -> Option<Found> {
         self.table.covering(Kind::Allow, source)
     }
@@ -211,30 +231,9 @@ impl Worker for BanSync {
         Arc::new(Summary {
             counts: observe::Bans { manual, automatic: table.running_count() as u64, ..Default::default() },
             allowed_count: table.count(Kind::Allow),
+            crowdsec_count: self.crowdsec.count(Kind::Ban),
             bans: table.bans().take(MAX_LISTED).collect(),
             allowed: table.listed(Kind::Allow).take(MAX_LISTED).collect(),
-        })
-    }
-}
-
-impl Source for Task<BanSync> {
-    type Whole = Contents;
-    type Change = Contents;
-
-    fn take_unsaved(&mut self) -> Result<Unsaved<Contents>> {
-        self.call(|bans| {
-            let (unsaved, clocks) = (bans.refresh().table.take_unsaved(), Clocks::at(kernel::now()));
-            if clocks.has_jumped_since(bans.stored_at) {
-                return Unsaved::Everything;
-            }
-            unsaved.map(|keys| Contents::of_keys(&bans.table, keys, clocks))
-        })
-    }
-
-    fn whole(&mut self) -> Result<Contents> {
-        self.call(|bans| {
-            bans.stored_at = Clocks::at(kernel::now());
-            Contents::of_all(&bans.table, bans.stored_at)
         })
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     packets::{RANDOM, Subject, random_prefixes},
 };
 
-fn field(text: &str, name: &str) -> Option<u64> {
+pub fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 

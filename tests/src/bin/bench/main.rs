@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: prints the tables of docs/performance.md.
 
+mod daemon;
 mod fleet;
 mod footprint;
 mod gate;
@@ -11,10 +12,11 @@ mod stores;
 
 use std::process::ExitCode;
 
-const SECTIONS: [(&str, fn()); 7] = [
+const SECTIONS: [(&str, fn()); 8] = [
     ("packets", packets::run),
     ("netfilter", netfilter::run),
     ("footprint", footprint::run),
+    ("daemon", daemon::run),
     ("replay", replay::run),
     ("gate", gate::run),
     ("fleet", fleet::run),

@@ -1,0 +1,134 @@
+//! Starts the daemon's tasks, in an order that lets no packet past what is stored.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tracing::info;
+
+use super::{
+    bans::{BanFile, BanSync},
+    commands,
+    crowdsec::CrowdSec,
+    enforcer::Enforcer,
+    exemptions::Exemptions,
+    fleet::LocalNode,
+    handles::Daemon,
+    lists::Lists,
+    lockout,
+    offenders::Offenders,
+    settings::Settings,
+    storage::Storage,
+    supervisor::Supervisor,
+};
+use crate::{
+    bans::Store,
+    cluster::{Cluster, JournalFile},
+    config::{Instance, LogLevel, Origin},
+    control::Paths,
+    feeds::{Bouncer, ListFile, Snapshots, Sources},
+    gate::Gate,
+    kernel::{self, Limiter, Setup},
+    policy::describe,
+};
+
+pub fn start(
+    origin: Origin,
+    settings: Settings,
+    paths: &Paths,
+    gate: Option<Arc<Gate>>,
+    supervisor: &mut Supervisor,
+) -> Result<Daemon> {
+    let (config, started, protected) = (settings.config(), kernel::now(), lockout::protected());
+    let deadline = config.process.run_for.map(|length| started + length.nanos());
+    let limiter = open_limiter(&settings, deadline)?;
+
+    let mut ban_store = Store::new("the bans", paths.store("json"));
+    let mut bans = BanSync::open(&mut ban_store, limiter.as_ref(), gate.clone(), config.process.dry_run)?;
+    let mut crowdsec_store = Store::new("CrowdSec's bans", paths.store("crowdsec.json"));
+    if settings.feeds.crowdsec.is_some() {
+        bans.restore_crowdsec(&mut crowdsec_store, &protected);
+    }
+    bans.write_through()?;
+    let mut list_store = Store::new("the feeds", paths.store("feeds.json"));
+    let stored = if settings.feeds.lists.is_empty() { Snapshots::new() } else { ListFile::load(&mut list_store) };
+    let sources = Sources::open(&settings.feeds.lists, &stored, protected.clone(), config.room_for_feeds);
+
+    let first = settings.with_lists(sources.supplied(), config.geo.clone())?;
+    let enforcer = supervisor.start(Enforcer::start(first, limiter, gate.clone())?)?;
+    commands::log(&enforcer.view().describe());
+    describe::slow_download_hint(&settings.policy).inspect(|hint| info!("{hint}"));
+
+    let (bans, exemptions) = (supervisor.start(bans)?, Exemptions::new(enforcer.clone()));
+    let lists = supervisor.start(Lists::new(sources, enforcer.clone(), exemptions.clone()))?;
+    let (mut storage, stored_lists) = (Storage::default(), lists.clone());
+    storage.keep(ban_store, BanFile::of(bans.clone(), |bans| &mut bans.table));
+    storage.keep(list_store, ListFile::new(stored, move || stored_lists.view().snapshots.clone()));
+
+    let mut crowdsec = None;
+    if let Some(section) = settings.feeds.crowdsec.clone() {
+        let bouncer = Bouncer::new(section, protected, tokio::runtime::Handle::current(), exemptions.share());
+        crowdsec = Some(supervisor.start(CrowdSec { bouncer, bans: bans.clone(), lists: lists.clone() })?);
+        storage.keep(crowdsec_store, BanFile::of(bans.clone(), |bans| &mut bans.crowdsec));
+    }
+    let cluster = open_fleet(&settings, paths, &mut storage);
+    if let Some(cluster) = &cluster {
+        let (told, watched) = (cluster.clone(), cluster.clone());
+        gate.iter().for_each(|gate| gate.join(cluster.clone()));
+        bans.call(|bans| bans.join(told))?;
+        let (exempt, about_budgets) = (exemptions.share(), Default::default());
+        cluster.join(Arc::new(LocalNode { enforcer: enforcer.clone(), bans: bans.clone(), exempt, about_budgets }));
+        supervisor.watch("fleet", move || !watched.is_running());
+    }
+    let (storage, offenders) = (supervisor.start(storage)?, supervisor.start(Offenders::new(enforcer.clone()))?);
+    let (reloading, stop) = Default::default();
+    Ok(Daemon {
+        origin,
+        started,
+        deadline,
+        enforcer,
+        bans,
+        storage,
+        offenders,
+        lists,
+        crowdsec,
+        gate,
+        cluster,
+        reloading,
+        stop,
+    })
+}
+
+fn open_limiter(settings: &Settings, deadline: Option<u64>) -> Result<Option<Limiter>> {
+    let process = &settings.config().process;
+    if settings.config().interfaces.is_empty() {
+        // Its bans would part from this daemon's, and detaching it unasked could be the start of an outage.
+        ensure!(
+            kernel::attached_links(&process.instance).unwrap_or_default().is_empty(),
+            "this instance's limiter is still attached, and no interface is named: name them, or run {} first",
+            process.instance.command("detach")
+        );
+        return Ok(None);
+    }
+    let debug = process.log_level >= LogLevel::Debug;
+    Limiter::open(Setup { instance: process.instance.clone(), dry_run: process.dry_run, debug, deadline }).map(Some)
+}
+
+fn open_fleet(settings: &Settings, paths: &Paths, storage: &mut Storage) -> Option<Arc<Cluster>> {
+    let (section, process) = (settings.cluster.clone()?, &settings.config().process);
+    // A dry run stores nothing of the fleet.
+    let mut store = (!process.dry_run).then(|| Store::new("the fleet's journal", paths.store("fleet.json")));
+    let (journal, prefix) = (JournalFile::load(store.as_mut(), &section.prefix), section.prefix.clone());
+    let cluster = Arc::new(Cluster::new(section, process, journal));
+    if let Some(store) = store {
+        storage.keep(store, JournalFile::new(cluster.clone(), prefix));
+    }
+    Some(cluster)
+}
+
+/// Stores the automatic bans that the kernel has made with no daemon running. The caller holds the instance's lock.
+pub fn store_orphaned_bans(instance: &Instance) -> Result<()> {
+    let Some(limiter) = Limiter::orphan(instance)? else { return Ok(()) };
+    let mut store = Store::new("the bans", Paths::system(instance).store("json"));
+    let bans = Supervisor::new().start(BanSync::open(&mut store, Some(&limiter), None, false)?)?;
+    store.close(&mut BanFile::of(bans, |bans| &mut bans.table))
+}

@@ -1,0 +1,21 @@
+//! Lists that keep themselves current: feeds by URL, host names, and CrowdSec's decisions.
+
+mod config;
+mod crowdsec;
+mod download;
+mod file;
+mod guard;
+mod http;
+mod sources;
+mod status;
+mod url;
+
+pub use self::{
+    config::Section,
+    crowdsec::{Bouncer, Update},
+    file::{ListFile, Snapshots},
+    guard::Protected,
+    http::Exempt,
+    sources::Sources,
+    status::Status,
+};

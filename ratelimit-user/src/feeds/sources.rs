@@ -1,0 +1,248 @@
+//! The feeds and hosts: the copy of each that is in force, and when each is fetched next.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{runtime::Handle, sync::oneshot};
+use tracing::{info, warn};
+
+use super::{
+    config::Subscription,
+    download::{self, Download},
+    file::{Snapshot, Snapshots},
+    guard::{self, Protected},
+    http::{Exempt, Failure},
+    status::{Status, unix_seconds},
+};
+use crate::config::{List, ListAction, Supplied, list_formats::Entry};
+
+const FIRST_RETRY: Duration = Duration::from_secs(15);
+const LAST_RETRY: Duration = Duration::from_secs(3600);
+/// Feeds that are downloaded at once.
+const AT_ONCE: usize = 8;
+
+struct Source {
+    subscription: Subscription,
+    /// With what is in force of it.
+    copy: Option<(Snapshot, Supplied)>,
+    /// When the wait for the next fetch began, and how much of it had passed by then.
+    waiting_since: (Instant, Duration),
+    failure: Option<Failure>,
+    failures: u32,
+    running: Option<oneshot::Receiver<Result<Download, Failure>>>,
+    exempt: Option<Exempt>,
+}
+
+/// Puts lists in force, or fails and changes nothing.
+pub trait Enforce: FnMut(Vec<Supplied>) -> Result<(), String> {}
+impl<T: FnMut(Vec<Supplied>) -> Result<(), String>> Enforce for T {}
+
+pub struct Sources {
+    sources: Vec<Source>,
+    protected: Protected,
+    /// Entries that the config's own lists leave.
+    room: usize,
+}
+
+fn supplied(subscription: &Subscription, snapshot: &Snapshot, protected: &Protected) -> Supplied {
+    let mut entries = Vec::with_capacity(snapshot.entries.len());
+    for &span in &*snapshot.entries {
+        if subscription.action == Some(ListAction::Allow) {
+            entries.push(Entry { span, line: 0 });
+        } else {
+            entries.extend(protected.spare(span).map(|span| Entry { span, line: 0 }));
+        }
+    }
+    let list = List { name: subscription.list_name(), entries }.into();
+    Supplied { key: subscription.key(), action: subscription.action, list }
+}
+
+impl Source {
+    fn new(subscription: &Subscription, snapshot: Option<Snapshot>, protected: &Protected) -> Self {
+        // A copy from the future says nothing of when the server was last asked. A lookup bothers nobody.
+        let age = snapshot.as_ref().filter(|_| subscription.url.is_some());
+        let age = age.and_then(|snapshot| unix_seconds().checked_sub(snapshot.checked_at));
+        Self {
+            copy: snapshot.map(|snapshot| (snapshot.clone(), supplied(subscription, &snapshot, protected))),
+            subscription: subscription.clone(),
+            waiting_since: (Instant::now(), age.map_or(Duration::MAX, Duration::from_secs)),
+            failure: None,
+            failures: 0,
+            running: None,
+            exempt: None,
+        }
+    }
+
+    fn is_due(&self) -> bool {
+        let Subscription { every, url, .. } = &self.subscription;
+        let longest = if url.is_some() { (4 * *every).min(LAST_RETRY) } else { *every };
+        let wait = self.failure.as_ref().map_or(*every, |failure| {
+            let doubled = FIRST_RETRY.min(*every) * (1 << self.failures.saturating_sub(1).min(16));
+            doubled.min(longest).max(failure.retry_after)
+        });
+        self.running.is_none() && self.waiting_since.0.elapsed().saturating_add(self.waiting_since.1) >= wait
+    }
+
+    fn entries(&self) -> usize {
+        self.copy.as_ref().map_or(0, |(_, supplied)| supplied.list.entries.len())
+    }
+
+    fn note(&mut self, result: Result<(), Failure>) {
+        let name = self.subscription.list_name();
+        match (&result, &self.failure) {
+            (Ok(()), Some(_)) => info!("{name} is current again"),
+            (Err(new), old) if old.as_ref().is_none_or(|old| old.why != new.why) => {
+                warn!("{name} keeps the {} entries that it has: {}", self.entries(), new.why)
+            }
+            _ => {}
+        }
+        self.failures = if result.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        (self.failure, self.waiting_since) = (result.err(), (Instant::now(), Duration::ZERO));
+    }
+}
+
+impl Sources {
+    /// With the stored copies that still fit and can be believed.
+    pub fn open(subscriptions: &[Subscription], stored: &Snapshots, protected: Protected, room: usize) -> Self {
+        let mut all = Self { sources: Vec::new(), protected, room };
+        for subscription in subscriptions {
+            let snapshot = stored.get(&subscription.identity()).cloned();
+            let snapshot = snapshot.filter(|snapshot| guard::check_breadth(snapshot.entries.iter().copied()).is_ok());
+            let mut source = Source::new(subscription, snapshot, &all.protected);
+            if source.entries() > all.room_left() {
+                warn!("there is no room for the stored copy of {}", subscription.list_name());
+                source = Source::new(subscription, None, &all.protected);
+            }
+            all.sources.push(source);
+        }
+        all
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sources.is_empty()
+    }
+
+    fn room_left(&self) -> usize {
+        self.room.saturating_sub(self.sources.iter().map(Source::entries).sum())
+    }
+
+    pub fn supplied(&self) -> Vec<Supplied> {
+        self.sources.iter().filter_map(|source| Some(source.copy.as_ref()?.1.clone())).collect()
+    }
+
+    pub fn snapshots(&self) -> Snapshots {
+        let snapshot = |source: &Source| Some((source.subscription.identity(), source.copy.as_ref()?.0.clone()));
+        self.sources.iter().filter_map(snapshot).collect()
+    }
+
+    /// After a reload. Those that are failing are tried again, unless their server has asked for time.
+    pub fn follow(&mut self, subscriptions: &[Subscription], room: usize) {
+        let mut old = std::mem::take(&mut self.sources);
+        self.room = room;
+        for subscription in subscriptions {
+            let same = old.iter().position(|source| source.subscription.identity() == subscription.identity());
+            let mut source =
+                same.map_or_else(|| Source::new(subscription, None, &self.protected), |at| old.swap_remove(at));
+            if let Some((snapshot, list)) = source.copy.as_mut().filter(|(_, list)| list.key != subscription.key()) {
+                *list = supplied(subscription, snapshot, &self.protected);
+            }
+            if source.failure.as_ref().is_some_and(|failure| failure.retry_after.is_zero()) {
+                source.waiting_since.1 = Duration::MAX;
+            }
+            self.sources.push(Source { subscription: subscription.clone(), ..source });
+        }
+    }
+
+    /// When the host's addresses have changed. A list that comes out the same stays the same one.
+    pub fn protect(&mut self, protected: &Protected) {
+        if self.protected == *protected {
+            return;
+        }
+        self.protected = protected.clone();
+        for Source { subscription, copy, .. } in &mut self.sources {
+            let Some((snapshot, old)) = copy else { continue };
+            let new = supplied(subscription, snapshot, protected);
+            if new.list.entries != old.list.entries {
+                *old = new;
+            }
+        }
+    }
+
+    /// `exemption` makes a way through the limiter for one more source.
+    pub fn start_due(&mut self, runtime: &Handle, exemption: impl Fn() -> Exempt) {
+        let is_downloading = |source: &&Source| source.running.is_some() && source.subscription.url.is_some();
+        let (mut downloading, room) = (self.sources.iter().filter(is_downloading).count(), self.room_left());
+        for source in self.sources.iter_mut().filter(|source| source.is_due()) {
+            downloading += usize::from(source.subscription.url.is_some());
+            if downloading > AT_ONCE && source.subscription.url.is_some() {
+                continue;
+            }
+            let last = source.copy.as_ref().map(|(snapshot, _)| snapshot.details.clone());
+            let exempt = source.exempt.get_or_insert_with(&exemption).clone();
+            let download = download::get(source.subscription.clone(), last, room + source.entries(), exempt);
+            let (done, running) = oneshot::channel();
+            runtime.spawn(async move { drop(done.send(download.await)) });
+            source.running = Some(running);
+        }
+    }
+
+    /// Takes in the downloads that have ended. A list that is unchanged, or cannot be enforced, leaves all as it is.
+    pub fn finish(&mut self, mut enforce: impl Enforce) {
+        for index in 0..self.sources.len() {
+            let result = match self.sources[index].running.as_mut().map(oneshot::Receiver::try_recv) {
+                None | Some(Err(oneshot::error::TryRecvError::Empty)) => continue,
+                Some(ended) => ended.unwrap_or_else(|_| Err("the download was broken off".into())),
+            };
+            self.sources[index].running = None;
+            let result = result.and_then(|download| Ok(self.accept(index, download, &mut enforce)?));
+            self.sources[index].note(result);
+        }
+    }
+
+    fn accept(&mut self, index: usize, download: Download, enforce: &mut impl Enforce) -> Result<(), String> {
+        let (Source { subscription, copy, .. }, checked_at) = (&mut self.sources[index], unix_seconds());
+        let Download { entries, details } = download;
+        if let Some((same, _)) =
+            copy.as_mut().filter(|(old, _)| entries.as_ref().is_none_or(|new| *old.entries == **new))
+        {
+            (same.checked_at, same.details) = (checked_at, details);
+            return Ok(());
+        }
+        let (name, skipped) = (subscription.list_name(), details.skipped);
+        let snapshot = Snapshot { checked_at, details, entries: Arc::from(entries.unwrap_or_default()) };
+        let can_deny = subscription.action != Some(ListAction::Allow);
+        let spared = snapshot.entries.iter().filter(|&&span| can_deny && self.protected.overlaps(span)).count();
+        let (count, list) = (snapshot.entries.len(), supplied(subscription, &snapshot, &self.protected));
+        let old = copy.replace((snapshot, list));
+        enforce(self.supplied()).inspect_err(|_| self.sources[index].copy = old)?;
+
+        let notes = [
+            (skipped, "more are not addresses, and were skipped"),
+            (spared, "cover addresses that this host needs, which are left out"),
+        ];
+        let notes = notes.iter().filter(|(count, _)| *count > 0).map(|(count, note)| format!("; {count} {note}"));
+        info!("{name} has {count} entries{}", String::from_iter(notes));
+        Ok(())
+    }
+
+    pub fn status(&self) -> Vec<Status> {
+        let status =
+            |Source { subscription: Subscription { name, url, action, every }, copy, failure, .. }: &Source| {
+                let snapshot = copy.as_ref().map(|(snapshot, _)| snapshot);
+                Status {
+                    name: name.clone(),
+                    kind: if url.is_some() { "feed" } else { "host" }.into(),
+                    action: action.map(|action| action.to_string()),
+                    server: url.as_ref().map(ToString::to_string),
+                    entries: snapshot.map_or(0, |snapshot| snapshot.entries.len() as u64),
+                    skipped: snapshot.map_or(0, |snapshot| snapshot.details.skipped as u64),
+                    age_seconds: snapshot.map(|snapshot| unix_seconds().saturating_sub(snapshot.checked_at)),
+                    every_seconds: Some(every.as_secs()),
+                    last_error: failure.as_ref().map(|failure| failure.why.clone()),
+                }
+            };
+        self.sources.iter().map(status).collect()
+    }
+}
