@@ -1,112 +1,203 @@
 //! The path of a packet, from the parser to its verdict.
 
 use crate::{
-    Host, Now, Path, Reason, Verdict,
+    Action, Host, Now, Path, Reason, Verdict,
     ban::{self, BanStatus},
-    exempt,
+    budgets,
+    challenge::{self, Outcome},
+    exempt::{self, Origin},
+    flows::{self, FlowKey},
+    fragments,
     layout::{Features, NO_RULE_SLOT, Rule},
-    packet::Packet,
-    source,
-    tables::{self, RuleSet, class},
+    matching,
+    packet::{Fragment, Packet},
+    passed, source,
+    tables::{RuleSet, class},
 };
+
+pub const MAX_EXTRA_RULES: usize = 16;
+
+/// The full path, which also follows fragments.
+#[inline(always)]
+pub fn receive<'a>(host: impl Host<'a>, packet: &mut Packet, now: Now) -> Verdict {
+    let follows = host.features().has(Features::FOLLOW_FRAGMENTS.with(Features::FLOWS));
+    if follows && packet.fragment == Fragment::Later {
+        fragments::follow(host, packet, now);
+    }
+    let verdict = decide(host, Path::Full, packet, now).unwrap_or(Verdict::new(Reason::NoRule, NO_RULE_SLOT, false));
+    if follows && packet.fragment == Fragment::First && !verdict.reason.refuses() {
+        fragments::remember(host, packet, verdict.reason == Reason::Outbound, now);
+    }
+    verdict
+}
 
 /// Decides a packet, and charges whatever it spends. None if the short path gives up: the full one never does.
 #[inline(always)]
 pub fn decide<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<Verdict> {
+    if !host.features().has(Features::FLOWS.with(Features::REGULARS)) {
+        return screen(host, path, packet, FlowKey(0), now);
+    }
+    let flow = flows::key(host, packet);
+    let verdict = screen(host, path, packet, flow, now)?;
+    if !verdict.drops() && verdict.reason != Reason::Outbound && !passed::is_noted(host, packet, flow, now) {
+        host.learn(path, packet, verdict, now);
+    }
+    Some(verdict)
+}
+
+/// The steps that go before the rules, in the order of docs/packets.md.
+#[inline(always)]
+fn screen<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, now: Now) -> Option<Verdict> {
     let features = host.features();
-    let dry_run = features.has(Features::DRY_RUN);
-    let without_rule = |reason| Some(Verdict::new(reason, NO_RULE_SLOT, dry_run));
+    let without_rule = |reason| Some(Verdict::new(reason, NO_RULE_SLOT, features.has(Features::DRY_RUN)));
 
     if features.has(Features::DEADLINE) && !now.is_before(host, host.config().deadline) {
         return without_rule(Reason::NoRule);
     }
     if exempt::is_candidate(host, packet) {
         path.full()?;
-        if let Some(reason) = exempt::reason(host, packet) {
+        if let Some(reason) = exempt::reason(host, packet, now) {
             return without_rule(reason);
         }
     }
 
-    let class = source_class(host, packet);
+    let class = matching::source_class(host, packet);
     if class == class::ALLOWED {
         return without_rule(Reason::Allowed);
     }
+    let is_reply = || features.has(Features::SPARE_OUTBOUND) && flows::is_reply(host, path, packet, flow, now);
     match ban::status(host, path, packet, now)? {
         BanStatus::Allowed => return without_rule(Reason::Allowed),
+        status if status != BanStatus::BannedByOperator && is_reply() => return without_rule(Reason::Outbound),
         _ if class == class::DENIED => return without_rule(Reason::Denied),
         BanStatus::BannedByOperator | BanStatus::BannedByRule => return without_rule(Reason::Banned),
         BanStatus::Ordinary => {}
     }
-
-    let rule = match first_rule(host, path, packet, class)? {
-        Ok(index) => host.rule(index),
-        Err(reason) => return without_rule(reason),
-    };
-    let reason = apply(host, path, packet, rule, now)?;
-    Some(Verdict::new(reason, rule.slot, dry_run || (features.has(Features::DRY_RULES) && rule.dry_run != 0)))
-}
-
-/// What the lists and the rules' `from` make of the source. Behind NAT64, its IPv4 part stands in if they make nothing.
-#[inline(always)]
-pub fn source_class<'a>(host: impl Host<'a>, packet: &Packet) -> u32 {
-    if !host.features().has(Features::SOURCE_TABLE) {
-        return class::UNLISTED;
-    }
-    let table = &host.config().sources;
-    match table.class(host, packet.family, packet.source) {
-        class::UNLISTED if packet.is_nat64() => table.class_v4(host, packet.client.address),
-        class => class,
-    }
-}
-
-/// The index of the rule that decides a packet from a source of this class, or the reason why none does.
-#[inline(always)]
-pub fn first_rule<'a>(host: impl Host<'a>, path: Path, packet: &Packet, class: u32) -> Option<Result<u32, Reason>> {
-    let (config, features) = (host.config(), host.features());
-    let spare = features.has(Features::SPARE_ESTABLISHED);
-    if !features.has(Features::MATCHING) {
-        return Some(if spare && exempt::is_established(host, path, packet)? {
-            Err(Reason::Established)
-        } else {
-            Ok(0)
-        });
-    }
-
-    let mut rules = RuleSet::at(host, tables::shape(packet));
-    if features.has(Features::SOURCE_TABLE) {
-        rules = rules.and(RuleSet::at(host, config.sources.class_rows + class));
-    }
-    if features.has(Features::PORT_TABLE) {
-        rules = rules.and(RuleSet::at(host, config.port_rows + packet.port));
-    }
-    if features.has(Features::SOURCE_PORT_TABLE) {
-        rules = rules.and(RuleSet::at(host, config.source_port_rows + packet.source_port));
-    }
-    if features.has(Features::DESTINATION_TABLE) {
-        let class = config.destinations.class(host, packet.family, packet.destination);
-        rules = rules.and(RuleSet::at(host, config.destinations.class_rows + class));
-    }
-
-    if (spare || features.has(Features::ESTABLISHED_RULES)) && !rules.is_empty() {
-        let (established, others) = (RuleSet(config.established_rules), RuleSet(config.unestablished_rules));
-        // The socket lookup is slow, so it is made only when the answer matters.
-        let matters = spare || !rules.and(established).is_empty() || !rules.and(others).is_empty();
-        if !matters || !exempt::is_established(host, path, packet)? {
-            rules = rules.without(established);
-        } else if spare {
-            return Some(rules.and(established).first().ok_or(Reason::Established));
-        } else {
-            rules = rules.without(others);
+    if challenge::may_be_answer(host, packet, now) {
+        path.full()?;
+        if host.take_reset(packet, now) && !host.is_established(packet, now) {
+            return without_rule(Reason::Challenged);
         }
     }
-    Some(rules.first().ok_or(Reason::NoRule))
+    apply_rules(host, path, packet, matching::candidates(host, packet, class), flow, now)
+}
+
+/// The first rule that matches, and then for a stranger the extra ones and an automatic one.
+#[inline(always)]
+fn apply_rules<'a>(
+    host: impl Host<'a>,
+    path: Path,
+    packet: &Packet,
+    candidates: RuleSet,
+    flow: FlowKey,
+    now: Now,
+) -> Option<Verdict> {
+    let features = host.features();
+    let first = matching::first_rule(host, path, packet, candidates, now)?;
+    let mut extra =
+        RuleSet(if features.has(Features::EXTRA_RULES) { host.config().extra_rules } else { [0; 2] }).and(candidates);
+    let mut automatic = features.has(Features::AUTO).then(|| matching::automatic_rule(host, packet, now)).flatten();
+    // The short path must give up now if at all, as the first rule may charge something.
+    if !extra.is_empty() || automatic.is_some_and(|index| host.rule(index).challenge != 0) {
+        path.full()?;
+    }
+    if !extra.is_empty() || automatic.is_some() {
+        match exempt::origin(host, path, packet, flow, now)? {
+            Origin::Stranger => {}
+            Origin::Tunnel => automatic = None,
+            Origin::Established => (extra, automatic) = (RuleSet([0; 2]), None),
+        }
+    }
+
+    let mut run = Run { verdict: Verdict::new(Reason::NoRule, NO_RULE_SLOT, false), is_proven: false };
+    match first {
+        Err(Reason::NoRule) => {}
+        Err(reason) => return Some(Verdict::new(reason, NO_RULE_SLOT, false)),
+        Ok(index) => {
+            let rule = host.rule(index);
+            if features.has(Features::CHALLENGES) && rule.challenge != 0 {
+                path.full()?;
+            }
+            let reason =
+                if path == Path::Full { host.apply(packet, rule, now) } else { apply(host, path, packet, rule, now)? };
+            run.step(host, path, packet, rule, reason, now);
+            if !features.has(Features::EXTRA_RULES.with(Features::AUTO))
+                || reason == Reason::PassAction
+                || run.verdict.drops()
+            {
+                return Some(run.verdict);
+            }
+        }
+    }
+    if path == Path::Full && features.has(Features::EXTRA_RULES) {
+        for _ in 0..MAX_EXTRA_RULES {
+            let Some(index) = matching::first_of(host, packet, extra, now) else { break };
+            let rule = host.rule(index);
+            run.step(host, path, packet, rule, host.apply(packet, rule, now), now);
+            if run.verdict.drops() {
+                return Some(run.verdict);
+            }
+            extra = extra.after(index);
+        }
+    }
+    if let Some(rule) = automatic.map(|index| host.rule(index)) {
+        let rank = host.rank(packet.client.key(&host.config().client_keying), rule.slot, now).by_tick();
+        let is_served = host.serve(&rule.total, budgets::total(host, rule), rank, 1, now);
+        run.step(host, path, packet, rule, if is_served { Reason::WithinLimit } else { Reason::TotalLimit }, now);
+    }
+    Some(run.verdict)
+}
+
+/// A packet's way through the rules. It is counted under the first that refuses it, or else the first that it met.
+struct Run {
+    verdict: Verdict,
+    is_proven: bool,
+}
+
+impl Run {
+    #[inline(always)]
+    fn step<'a>(&mut self, host: impl Host<'a>, path: Path, packet: &Packet, rule: &Rule, reason: Reason, now: Now) {
+        let features = host.features();
+        let dry_run = features.has(Features::DRY_RUN) || (features.has(Features::DRY_RULES) && rule.dry_run != 0);
+        let mut verdict = Verdict::new(reason, rule.slot, dry_run);
+        if path == Path::Full
+            && features.has(Features::REPLIES)
+            && rule.challenge != 0
+            && challenge::answers(reason)
+            && !dry_run
+        {
+            match host.challenge(packet, rule, self.is_proven, now) {
+                Outcome::Refused => {}
+                Outcome::Reply => (verdict.reason, verdict.action) = (Reason::Challenged, Action::Reply),
+                Outcome::Admitted => {
+                    (verdict, self.is_proven) = (Verdict::new(Reason::WithinLimit, rule.slot, false), true)
+                }
+            }
+        }
+        if self.verdict.reason == Reason::NoRule
+            || verdict.drops()
+            || (verdict.reason.refuses() && !self.verdict.reason.refuses())
+        {
+            self.verdict = verdict;
+        }
+    }
+}
+
+/// The body of [`Host::apply`].
+#[inline(always)]
+pub fn apply_fully<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) -> Reason {
+    apply(host, Path::Full, packet, rule, now).unwrap_or(Reason::WithinLimit)
 }
 
 #[inline(always)]
 fn apply<'a>(host: impl Host<'a>, path: Path, packet: &Packet, rule: &Rule, now: Now) -> Option<Reason> {
     let features = host.features();
     if features.has(Features::ACTIONS) && rule.action != Rule::LIMIT {
-        return Some(if rule.action == Rule::PASS { Reason::PassAction } else { Reason::DropAction });
+        return match rule.action {
+            Rule::PASS => Some(Reason::PassAction),
+            Rule::DROP => Some(Reason::DropAction),
+            _ => path.full().map(|()| host.take_shared(packet, rule, true, now)),
+        };
     }
     // Only within its own rule: anywhere else, a ban that passes packets would be a way round the other rules.
     if features.has(Features::DRY_RULES) && rule.dry_run != 0 && rule.ban.is_on() {

@@ -36,7 +36,7 @@ impl<'a, H: Host<'a>> Entry<'a, H> for Bucket {
         host.bucket(key)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn create(host: H, key: u64, request: &Request) -> bool {
         host.insert_bucket(key, &Bucket::after(request))
     }
@@ -71,7 +71,7 @@ impl<'a, H: Host<'a>> Entry<'a, H> for Log {
         host.log(key)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn create(host: H, key: u64, request: &Request) -> bool {
         if !host.insert_log(key) {
             return false;

@@ -1,8 +1,9 @@
 //! Traffic that keeps the host reachable, and passes before any list or rule is asked.
 
 use crate::{
-    Host, Path, Reason, Socket,
+    Host, Now, Path, Reason, Socket,
     address::{Family, Source},
+    flows::{self, FlowKey},
     layout::{Features, MAX_SSH_PORTS},
     limit::{Bucket, token_bucket},
     packet::{ACK, Fragment, Packet, SYN, TCP, UDP},
@@ -22,7 +23,7 @@ enum Upkeep {
 
 /// Rules out nearly every packet in a few comparisons.
 #[inline(always)]
-pub fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
+pub(crate) fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
     if packet.protocol == TCP {
         !packet.is_connection_attempt() && (host.features().has(Features::PEERS) || is_ssh_port(host, packet.port))
     } else {
@@ -35,38 +36,79 @@ pub fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
 
 /// For a candidate.
 #[inline(always)]
-pub fn reason<'a>(host: impl Host<'a>, packet: &Packet) -> Option<Reason> {
+pub(crate) fn reason<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> Option<Reason> {
     if packet.protocol != TCP {
         if upkeep_admits(host, packet) {
             return Some(Reason::Upkeep);
         }
-    } else if is_ssh_port(host, packet.port) && ssh_admits(host, packet) {
+    } else if is_ssh_port(host, packet.port) && host.is_established(packet, now) && ssh_admits(host, packet) {
         return Some(Reason::Ssh);
     }
-    (host.features().has(Features::PEERS) && is_from_peer(host, packet)).then_some(Reason::Upkeep)
+    (host.features().has(Features::PEERS) && is_from_peer(host, packet) && host.is_established(packet, now))
+        .then_some(Reason::Upkeep)
 }
 
-/// Whether the packet belongs to a connection of this host, or answers its attempt at one.
+/// Whether the packet belongs to a connection of this host or a guest, or is a reply to one of their flows.
 #[inline(always)]
-pub fn is_established<'a>(host: impl Host<'a>, path: Path, packet: &Packet) -> Option<bool> {
+pub(crate) fn is_established<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<bool> {
     if packet.is_connection_attempt() {
         return Some(false);
     }
     path.full()?;
-    Some(has_socket(host, packet))
+    Some(host.is_established(packet, now))
 }
 
-#[inline(never)]
-fn has_socket<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    if !matches!(packet.protocol, TCP | UDP) || packet.fragment == Fragment::Later {
+/// The body of [`Host::is_established`].
+#[inline(always)]
+pub fn has_connection<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> bool {
+    if packet.fragment == Fragment::Later || packet.is_connection_attempt() {
         return false;
     }
-    match host.socket(packet) {
-        Socket::Connected => true,
-        // A refusal has no SYN, but is an answer too.
-        Socket::Connecting => packet.tcp_flags & (SYN | ACK) != 0,
-        Socket::Unconnected => false,
+    if host.features().has(Features::FLOWS) {
+        let key = flows::key(host, packet);
+        if flows::is_reply(host, Path::Full, packet, key, now)
+            || (packet.protocol == TCP && flows::is_accepted(host, packet, key, now))
+        {
+            return true;
+        }
     }
+    matches!(packet.protocol, TCP | UDP)
+        && match host.socket(packet) {
+            Socket::Connected => true,
+            // A refusal has no SYN, but is an answer too.
+            Socket::Connecting => packet.tcp_flags & (SYN | ACK) != 0,
+            Socket::Unconnected | Socket::None => false,
+        }
+}
+
+/// What extra and automatic rules make of a packet.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Stranger,
+    /// A stranger, but of a flow that the daemon has seen this host keep answering.
+    Tunnel,
+    Established,
+}
+
+#[inline(always)]
+pub(crate) fn origin<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, now: Now) -> Option<Origin> {
+    // A connected socket's flow is in one of the tables from its first packet on, which spares a flood the lookup.
+    let is_in_no_table = || !host.flows().answered.may_have(flow) && !host.flows().outbound.may_have(flow);
+    if host.features().has(Features::FLOWS) && packet.protocol == UDP && is_in_no_table() {
+        return Some(Origin::Stranger);
+    }
+    Some(if is_established(host, path, packet, now)? {
+        Origin::Established
+    } else if packet.protocol != TCP && is_tunnel(host, flow) {
+        Origin::Tunnel
+    } else {
+        Origin::Stranger
+    })
+}
+
+#[inline(always)]
+fn is_tunnel<'a>(host: impl Host<'a>, flow: FlowKey) -> bool {
+    host.cache().controls.tunnels.iter().any(|key| key.get() == flow.0)
 }
 
 #[inline(always)]
@@ -85,10 +127,7 @@ fn is_ssh_port<'a>(host: impl Host<'a>, port: u32) -> bool {
 
 #[inline(never)]
 fn ssh_admits<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    if !has_socket(host, packet) {
-        return false;
-    }
-    let key = packet.client.key(&host.config().ssh_keying);
+    let key = packet.client.key(&host.config().client_keying);
     let Some(bucket) = host.bucket(key) else {
         host.insert_bucket(key, &Bucket::default());
         return true;
@@ -98,7 +137,7 @@ fn ssh_admits<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
 
 #[inline(never)]
 fn is_from_peer<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
-    host.is_peer(&Source::new(packet.family, packet.source, 128, packet.source_port)) && has_socket(host, packet)
+    host.is_peer(&Source::new(packet.family, packet.source, 128, packet.source_port))
 }
 
 #[inline(never)]

@@ -3,14 +3,22 @@
 use core::{cell::Cell, ops::Deref};
 
 use crate::{
-    Now, Word,
+    Now, Path, Reason, Verdict, Word,
     address::Source,
     ban::{self, Ban, BanStatus, Override, OverrideKey},
+    budgets::{self, Budget, Rank},
     cache::{Cache, CacheKey},
+    challenge::{self, Challenges, Outcome},
+    decide,
     defence::LookupBatch,
-    layout::{Features, HostLimits, ProgramConfig, Rule, State},
-    limit::{Bucket, Log, Mode, Request, Wait, token_bucket},
+    exempt,
+    flows::{self, FlowKey, Flows},
+    layout::{Clients, Features, HostLimits, ProgramConfig, Rule, State},
+    limit::{Bucket, Limit, Log, Mode, Request, Wait, token_bucket},
+    matching,
     packet::Packet,
+    passed,
+    payload::{self, Extent},
     source,
     tables::Row,
 };
@@ -26,8 +34,8 @@ pub trait Atomics: Copy {
     /// Returns what the word held.
     fn fetch_add(self, word: &Word, amount: u64) -> u64;
 
-    /// Takes from a token bucket that CPUs share, and may leave it `overdraft` tokens in debt.
-    fn draw(self, request: &Request, word: &Word, overdraft: u64) -> bool {
+    /// Takes from a token bucket that CPUs share, and may leave it `overdraft` tokens in debt, or must leave some.
+    fn draw(self, request: &Request, word: &Word, overdraft: i64) -> bool {
         token_bucket::draw(self, request, word, overdraft)
     }
 
@@ -40,7 +48,8 @@ pub trait Atomics: Copy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Socket {
-    /// None, or one that has no peer yet.
+    None,
+    /// One that has no peer yet.
     Unconnected,
     /// TCP, waiting for its SYN-ACK.
     Connecting,
@@ -63,6 +72,14 @@ pub trait Host<'a>: Atomics {
     fn cache(self) -> &'a Cache;
     /// The rule's limits as they are now. A packet asks once, so it never sees half of a change.
     fn rule(self, index: u32) -> &'a Rule;
+    /// The rule in force that is counted in this slot.
+    fn rule_in_slot(self, slot: u32) -> Option<&'a Rule>;
+    /// When the last automatic rule ends.
+    fn automatic_until(self) -> u64;
+    /// These three are there only with the features that need them.
+    fn flows(self) -> &'a Flows;
+    fn clients(self) -> &'a Clients;
+    fn challenges(self) -> &'a Challenges;
     fn row(self, index: u32) -> Option<&'a Row>;
     /// The flood defence's three tables, by the indexes that [`crate::defence::Memory`] gives.
     fn known_word(self, key: u64) -> &'a Word;
@@ -89,6 +106,8 @@ pub trait Host<'a>: Atomics {
     /// The longest of the operator's prefixes that covers the key.
     fn longest_override(self, key: &OverrideKey) -> Option<Override>;
 
+    /// Up to `N` bytes of the frame in hand, filled up with zeros. None if it lacks them, or `length` is zero.
+    fn load<const N: usize>(self, at: u32, length: u32) -> Option<[u8; N]>;
     fn socket(self, packet: &Packet) -> Socket;
     /// Whether this address, with its port as the tag, is a Redis server of ours.
     fn is_peer(self, server: &Source) -> bool;
@@ -96,11 +115,64 @@ pub trait Host<'a>: Atomics {
     fn report(self, source: &Source, spent: u64) -> bool;
 
     /// Whether a source's own budget has room for this cost.
-    fn charge(self, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
-        source::charge(self, rule, key, bucket, cost, now)
+    fn charge(self, rule: &Rule, bucket: &Bucket, key: CacheKey, cost: u64, now: Now) -> bool {
+        source::charge(self, rule, bucket, key, cost, now)
     }
 
     fn look_up_bans(self, packet: &Packet, tag: u64, now: Now) -> BanStatus {
         ban::look_up(self, packet, tag, now)
+    }
+
+    fn apply(self, packet: &Packet, rule: &Rule, now: Now) -> Reason {
+        decide::apply_fully(self, packet, rule, now)
+    }
+
+    fn first_in_force(self, low: u64, high: u64, extent: Extent, now: Now) -> u32 {
+        matching::first_in_force(self, low, high, extent, now)
+    }
+
+    fn is_in_force(self, index: u32, extent: Extent, now: Now) -> bool {
+        matching::is_in_force(self, index, extent, now)
+    }
+
+    fn has_any_payload(self, row: u32, count: u32, extent: Extent) -> bool {
+        payload::has_any(self, row, count, extent)
+    }
+
+    fn is_established(self, packet: &Packet, now: Now) -> bool {
+        exempt::has_connection(self, packet, now)
+    }
+
+    fn admit_reply(self, key: FlowKey, spends: bool, now: Now) -> bool {
+        flows::admit_reply(self, key, spends, now)
+    }
+
+    fn is_about_a_flow(self, packet: &Packet, now: Now) -> bool {
+        flows::is_about_a_flow(self, packet, now)
+    }
+
+    /// The short path cannot hand its packet over, so there the XDP program parses the frame again.
+    fn learn(self, _: Path, packet: &Packet, verdict: Verdict, now: Now) {
+        passed::learn(self, packet, verdict, now);
+    }
+
+    fn take_shared(self, packet: &Packet, rule: &Rule, tracked: bool, now: Now) -> Reason {
+        budgets::take(self, packet, rule, tracked, now)
+    }
+
+    fn rank(self, key: u64, budget: u32, now: Now) -> Rank {
+        budgets::rank(self, key, budget, now)
+    }
+
+    fn serve(self, limit: &Limit, budget: &Budget, rank: Rank, cost: u64, now: Now) -> bool {
+        budgets::serve(self, limit, budget, rank, cost, now)
+    }
+
+    fn challenge(self, packet: &Packet, rule: &Rule, is_proven: bool, now: Now) -> Outcome {
+        challenge::challenge(self, packet, rule, is_proven, now)
+    }
+
+    fn take_reset(self, packet: &Packet, now: Now) -> bool {
+        challenge::take_reset(self, packet, now)
     }
 }

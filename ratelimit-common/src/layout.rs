@@ -2,13 +2,20 @@
 
 use bytemuck::{Pod, Zeroable};
 
+pub use crate::features::{Features, Variant};
 use crate::{
-    Word,
+    HalfWord, Word,
     address::Keying,
     ban::BanPolicy,
+    budgets::{self, Budget},
     cache::{self, Memo},
     defence,
+    flows::FlowKeying,
+    fragments,
     limit::Limit,
+    passed,
+    pattern::Pattern,
+    payload::Payloads,
     tables::{AddressTable, MAX_RULES},
 };
 
@@ -22,77 +29,11 @@ pub const SIMULATED_TICK_SHIFT: u32 = 22;
 pub const OVERRIDE_FILTER_BITS: u32 = 20;
 pub const OVERRIDE_FILTER_WORDS: usize = 1 << (OVERRIDE_FILTER_BITS - 6);
 
-/// A set of the constants below. What a policy leaves out, the verifier removes from the program.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Features(u64);
-
-impl Features {
-    /// Frames start at the IP header.
-    pub const RAW_IP: Self = Self(1);
-    pub const DRY_RUN: Self = Self(1 << 1);
-    pub const DEADLINE: Self = Self(1 << 2);
-    pub const SPARE_ESTABLISHED: Self = Self(1 << 3);
-    pub const DEFENCE: Self = Self(1 << 4);
-    pub const PEERS: Self = Self(1 << 5);
-    /// There is a list, or a rule with `from`.
-    pub const SOURCE_TABLE: Self = Self(1 << 6);
-    /// Not every packet goes to rule 0.
-    pub const MATCHING: Self = Self(1 << 7);
-    pub const DESTINATION_TABLE: Self = Self(1 << 8);
-    pub const PORT_TABLE: Self = Self(1 << 9);
-    pub const SOURCE_PORT_TABLE: Self = Self(1 << 10);
-    pub const ESTABLISHED_RULES: Self = Self(1 << 11);
-    pub const ACTIONS: Self = Self(1 << 12);
-    pub const DRY_RULES: Self = Self(1 << 13);
-    pub const BANNING_RULES: Self = Self(1 << 14);
-    pub const SHARED_BUDGETS: Self = Self(1 << 15);
-    pub const FLEET_RULES: Self = Self(1 << 16);
-    pub const BYTE_RATES: Self = Self(1 << 17);
-    pub const WINDOWS: Self = Self(1 << 18);
-    pub const LOGS: Self = Self(1 << 19);
-    /// The time comes from `State::simulated_time`. Only tests load the program so.
-    pub const SIMULATED_TIME: Self = Self(1 << 20);
-
-    pub const ALL: Self = Self(u64::MAX);
-    /// All that `--rate` alone turns on. The short path has a copy that knows of no others.
-    pub const PLAIN: Self = Self(Self::DEFENCE.0 | Self::SIMULATED_TIME.0);
-
-    pub const fn bits(self) -> u64 {
-        self.0
-    }
-
-    #[inline(always)]
-    pub fn among(self, bits: u64) -> Self {
-        Self(self.0 & bits)
-    }
-
-    #[inline(always)]
-    pub const fn with(self, others: Self) -> Self {
-        Self(self.0 | others.0)
-    }
-
-    pub fn are_plain(self) -> bool {
-        self.with(Self::SIMULATED_TIME) == Self::PLAIN
-    }
-
-    #[inline(always)]
-    pub fn has(self, feature: Self) -> bool {
-        self.0 & feature.0 != 0
-    }
-
-    pub fn set(&mut self, feature: Self, on: bool) {
-        self.0 = if on { self.0 | feature.0 } else { self.0 & !feature.0 };
-    }
-}
-
 /// Constants of one loaded program. Changing one means loading a new program and swapping it in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct ProgramConfig {
     pub features: Features,
-    /// Whether the features are [`Features::PLAIN`], which is quicker to ask so.
-    pub is_plain: u64,
     pub ssh_ports: [u16; MAX_SSH_PORTS],
     /// How far the true time can be past a reading taken in this tick.
     pub tick_slack_ns: u64,
@@ -105,6 +46,12 @@ pub struct ProgramConfig {
     /// The rows where the tables of ports start. The table of shapes starts at row 0.
     pub port_rows: u32,
     pub source_port_rows: u32,
+    pub length_rows: u32,
+    pub ttl_rows: u32,
+    /// By TCP's flags, and then by ICMP's type.
+    pub flag_rows: u32,
+    /// The index after the last rule that the tables know.
+    pub first_automatic: u32,
     /// The prefix length that `top` groups a source by when no rule refused it.
     pub prefix_lengths: [u32; 2],
     pub sources: AddressTable,
@@ -112,10 +59,25 @@ pub struct ProgramConfig {
     /// The rules that take only established packets, and only others.
     pub established_rules: [u64; 2],
     pub unestablished_rules: [u64; 2],
-    pub ssh_keying: [Keying; 2],
+    pub extra_rules: [u64; 2],
+    /// Of an IPv4 address or an IPv6 /64.
+    pub client_keying: [Keying; 2],
+    pub flow_keying: FlowKeying,
+    pub cookie_secret: [u64; 2],
+    pub interface: Interface,
     /// Of whole addresses.
     pub address_keying: [Keying; 2],
     pub limits: HostLimits,
+}
+
+/// The one that a program is attached to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Interface {
+    /// In the low 48 bits.
+    pub mac: u64,
+    pub index: u32,
+    pub padding: u32,
 }
 
 /// The limits that belong to no rule.
@@ -126,6 +88,7 @@ pub struct HostLimits {
     pub ssh: Limit,
     pub new_sources: Limit,
     pub inserts: Limit,
+    pub replies: Limit,
 }
 
 /// What a rule does with the packets that it matches.
@@ -152,8 +115,21 @@ pub struct Rule {
     pub longest_tick_ns: u64,
     /// The tokens in a [`crate::cache::leases`] lease, or zero for none.
     pub lease: u64,
+    /// From then on it matches nothing. Zero is never.
+    pub until: u64,
+    pub payloads: Payloads,
+    pub destination: Limit,
+    pub destination_salt: u64,
+    pub challenge: u32,
+    /// Whether a SYN that cannot be answered, or that is sent again with no answer, may draw on `proven_total`.
+    pub admits_retries: u32,
+    /// The rule's rate as a token bucket, for proven attempts.
+    pub proven: Limit,
+    pub proven_total: Limit,
+    /// Only an automatic rule has one.
+    pub pattern: Pattern,
     /// Up to a power of two, so that indexing is a shift. A new field goes here, and is off when it is zero.
-    pub padding: [u64; 69],
+    pub padding: [u64; 21],
 }
 
 const _: () = assert!(size_of::<Rule>() == 1024);
@@ -162,16 +138,22 @@ impl Rule {
     pub const LIMIT: u32 = 0;
     pub const PASS: u32 = 1;
     pub const DROP: u32 = 2;
+    /// It has shared budgets, and no rate for each source.
+    pub const BUDGET: u32 = 3;
 }
 
 /// Two copies of every rule. The daemon writes the idle one, then flips `active`.
 #[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
 #[repr(C)]
 pub struct RuleBanks {
-    pub active: CachePadded,
+    pub active: Word,
+    /// When the last automatic rule ends.
+    pub automatic_until: Word,
+    padding: [u64; 6],
     pub banks: [[Rule; 2]; MAX_RULES],
     /// The prefix lengths that `top` groups sources by, by slot.
     pub slot_prefix_lengths: [[u32; 2]; 2 * MAX_RULES],
+    pub slot_indexes: [u8; 2 * MAX_RULES],
 }
 
 /// A word with a cache line to itself, so that writing it slows no reader of its neighbours.
@@ -212,7 +194,7 @@ pub struct State {
     pub bans_missed: CachePadded,
     pub upkeep: [CachePadded; 4],
     /// `total_rate` buckets, by slot.
-    pub totals: [CachePadded; 2 * MAX_RULES],
+    pub totals: [Budget; 2 * MAX_RULES],
     pub override_filter: [[Word; OVERRIDE_FILTER_WORDS]; 2],
     pub refusals: [Memo; cache::SLOTS],
 }
@@ -222,5 +204,52 @@ const _: () = assert!(size_of::<State>() == 803_968, "it is pinned");
 impl State {
     pub fn is_defending(&self, now: u64) -> bool {
         now < self.pressure[0].flooded_until.get()
+    }
+}
+
+/// What is known of clients apart from their buckets. Host-wide and pinned, where a policy needs it.
+#[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
+#[repr(C)]
+pub struct Clients {
+    pub regulars: budgets::Regulars,
+    pub destinations: [Budget; budgets::DESTINATIONS],
+    pub loads: [HalfWord; budgets::LOADS],
+    pub passed: [Word; passed::SLOTS],
+    pub fragments: [fragments::Datagram; fragments::SLOTS],
+}
+
+/// What the daemon tells running programs. It lies in the [`cache::Cache`].
+#[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
+#[repr(C)]
+pub struct Controls {
+    /// When the running attacks began. It holds until `attack_until`.
+    pub attack_since: Word,
+    pub attack_until: Word,
+    /// One sample in 2 to this power goes to the daemon.
+    pub thinning: Word,
+    /// Frames are captured until then.
+    pub capture_until: Word,
+    /// Each is its value plus one, or zero for any.
+    pub capture_refusals: Word,
+    pub capture_slot: Word,
+    /// When a challenge was last sent, to the tick.
+    pub challenged_at: Word,
+    padding: u64,
+    /// The indexes of interfaces that cannot transmit from XDP.
+    pub mute: [HalfWord; 16],
+    /// The keys of flows that no automatic rule may touch.
+    pub tunnels: [Word; 16],
+    pub reply_budget: Word,
+    pub replies_sent: Word,
+    /// Over `--reply-rate`.
+    pub replies_withheld: Word,
+    pub captures_missed: Word,
+}
+
+impl Controls {
+    /// When the running attacks began, if there are any.
+    #[inline(always)]
+    pub fn attack(&self, now: u64) -> Option<u64> {
+        (now < self.attack_until.get()).then(|| self.attack_since.get())
     }
 }

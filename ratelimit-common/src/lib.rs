@@ -10,18 +10,27 @@
 
 pub mod address;
 pub mod ban;
+pub mod budgets;
 pub mod cache;
-mod decide;
+pub mod challenge;
+pub mod decide;
 pub mod defence;
 mod entry;
-mod exempt;
+pub mod exempt;
+mod features;
+pub mod flows;
+pub mod fragments;
 mod host;
 pub mod layout;
 pub mod limit;
+pub mod matching;
 mod opaque;
 pub mod packet;
+pub mod passed;
 mod path;
-mod shared_budgets;
+pub mod pattern;
+pub mod payload;
+pub mod sample;
 pub mod source;
 pub mod tables;
 pub mod tally;
@@ -29,7 +38,7 @@ mod time;
 mod verdict;
 mod word;
 
-pub use decide::{decide, first_rule, source_class};
+pub use decide::{decide, receive};
 pub use host::{Atomics, Host, Socket};
 pub use opaque::{masked, opaque};
 pub use path::Path;
@@ -37,4 +46,4 @@ pub use time::Now;
 pub use verdict::{Action, Reason, Verdict};
 #[cfg(not(target_arch = "bpf"))]
 pub use word::Local;
-pub use word::Word;
+pub use word::{HalfWord, Word};

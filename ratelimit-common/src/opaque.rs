@@ -16,6 +16,13 @@ pub fn opaque(value: usize) -> usize {
     value
 }
 
+/// The lesser of two numbers under 2^63, with no branch for the verifier to follow.
+#[inline(always)]
+pub(crate) fn least(a: u64, b: u64) -> u64 {
+    let difference = opaque(a.wrapping_sub(b) as usize) as i64;
+    b.wrapping_add((difference & opaque((difference >> 63) as usize) as i64) as u64)
+}
+
 /// `index & mask`, with the mask kept where the optimiser knows it to be idle. A constant needs none.
 #[inline(always)]
 pub fn masked(index: usize, mask: usize) -> usize {

@@ -43,7 +43,10 @@ const VLAN_TAGS: [u16; 3] =
     [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u16, EtherType::Ieee8021QinQ1 as u16];
 
 const TCP_FLAGS: usize = offset_of!(TcpHdr, window) - 1;
+const TCP_WORDS: usize = TCP_FLAGS - 1;
+pub const FIN: u32 = 0x01;
 pub const SYN: u32 = 0x02;
+pub const RST: u32 = 0x04;
 pub const ACK: u32 = 0x10;
 
 /// A received frame.
@@ -105,6 +108,8 @@ pub enum Fragment {
     First = 1,
     /// Has no ports or flags.
     Later = 2,
+    /// A later one that has been given its first fragment's ports.
+    Followed = 3,
 }
 
 /// What rules can ask about a packet. Fields that it lacks are zero.
@@ -127,6 +132,17 @@ pub struct Packet {
     pub tcp_flags: u32,
     /// The type, then the code.
     pub icmp: u32,
+    /// The transport header's second and third words: TCP's sequence numbers, UDP's length, a ping's identifier.
+    pub words: [u32; 2],
+    /// Of a fragment.
+    pub id: u32,
+    /// As `size`, but never with padding.
+    pub length: u32,
+    /// Offsets in the frame. Only TCP and UDP have a payload.
+    pub network_at: u16,
+    pub transport_at: u16,
+    pub payload_at: u16,
+    pub is_pppoe: u16,
 }
 
 impl Packet {
@@ -144,11 +160,41 @@ impl Packet {
         port: 0,
         tcp_flags: 0,
         icmp: 0,
+        words: [0; 2],
+        id: 0,
+        length: 0,
+        network_at: 0,
+        transport_at: 0,
+        payload_at: 0,
+        is_pppoe: 0,
     };
 
     #[inline(always)]
     pub fn is_connection_attempt(&self) -> bool {
         self.tcp_flags & (SYN | ACK) == SYN
+    }
+
+    /// Whether it has a header of this IP version's ICMP.
+    #[inline(always)]
+    pub fn is_icmp(&self) -> bool {
+        self.protocol == *self.family.pick(&[ICMP, ICMPV6]) && self.has_header()
+    }
+
+    /// Whether it has a transport header.
+    #[inline(always)]
+    pub fn has_header(&self) -> bool {
+        matches!(self.fragment, Fragment::Whole | Fragment::First)
+    }
+
+    /// The offset of its end in the frame.
+    #[inline(always)]
+    pub fn end(&self) -> u32 {
+        u32::from(self.network_at) + self.length
+    }
+
+    #[inline(always)]
+    pub fn payload_length(&self) -> u32 {
+        if self.payload_at == 0 { 0 } else { self.end().saturating_sub(self.payload_at.into()) }
     }
 
     #[inline(always)]
@@ -197,13 +243,14 @@ fn usual_transport(frame: impl Frame, header: impl Header, at: usize, size: usiz
     {
         return None;
     }
-    let tcp_flags = match packet.protocol {
-        UDP => 0,
+    let mut packet = Packet { size: size as u32, length: size as u32, frame_size: frame_size as u32, ..packet };
+    (packet.network_at, packet.transport_at) = (EthHdr::LEN as u16, at as u16);
+    match packet.protocol {
+        UDP => udp_fields(header, at, &mut packet),
         _ if opaque(packet.protocol as usize) != TCP as usize => return None,
-        _ => frame.header(0, at + TcpHdr::LEN)?.u8(at + TCP_FLAGS).into(),
-    };
-    let (source_port, port) = (header.u16(at).into(), header.u16(at + 2).into());
-    Some(Packet { size: size as u32, frame_size: frame_size as u32, source_port, port, tcp_flags, ..packet })
+        _ => tcp_fields(frame.header(0, at + TcpHdr::LEN)?, at, &mut packet),
+    }
+    Some(packet)
 }
 
 /// Fills in `packet`, or fails with `NotIp` or `Malformed`. With `raw_ip` the frame has no link header.
@@ -212,12 +259,14 @@ fn usual_transport(frame: impl Frame, header: impl Header, at: usize, size: usiz
 #[inline(always)]
 pub fn parse(frame: impl Frame, raw_ip: bool, packet: &mut Packet) -> Result<(), Reason> {
     *packet = Packet { frame_size: frame.length() as u32, ..Packet::EMPTY };
-    let (family, at) = if raw_ip { (version(frame)?, 0) } else { link_layer(frame)? };
+    let (family, at) = if raw_ip { (version(frame)?, 0) } else { link_layer(frame, packet)? };
     let at = frame.blur(at);
+    packet.network_at = at as u16;
     let (transport, end) = match family {
         Family::V4 => ipv4(frame, at, packet)?,
         Family::V6 => ipv6(frame, at, packet)?,
     };
+    packet.transport_at = transport as u16;
     if packet.fragment == Fragment::Later { Ok(()) } else { transport_layer(frame, transport, end, packet) }
 }
 
@@ -231,7 +280,7 @@ fn version(frame: impl Frame) -> Result<Family, Reason> {
 }
 
 #[inline(always)]
-fn link_layer(frame: impl Frame) -> Result<(Family, usize), Reason> {
+fn link_layer(frame: impl Frame, packet: &mut Packet) -> Result<(Family, usize), Reason> {
     let ethernet = frame.header(0, EthHdr::LEN).ok_or(Reason::Malformed)?;
     let mut kind = ethernet.u16(offset_of!(EthHdr, ether_type)).to_be();
     let mut at = EthHdr::LEN;
@@ -241,6 +290,7 @@ fn link_layer(frame: impl Frame) -> Result<(Family, usize), Reason> {
         } else if kind == IPV6 {
             return Ok((Family::V6, at));
         } else if kind == PPPOE {
+            packet.is_pppoe = 1;
             return pppoe(frame, at);
         } else if kind != VLAN_TAGS[0] && kind != VLAN_TAGS[1] && kind != VLAN_TAGS[2] {
             return Err(Reason::NotIp);
@@ -270,6 +320,7 @@ fn measure(at: usize, claimed: usize, packet: &mut Packet) -> usize {
     let present = packet.frame_size as usize - at;
     let length = if claimed == 0 { present } else { claimed.min(present) };
     packet.size = if present - length > FREE_PADDING { present } else { length } as u32;
+    packet.length = length as u32;
     at + length
 }
 
@@ -278,6 +329,7 @@ fn ipv4_fields(header: impl Header, at: usize, packet: &mut Packet) {
     packet.source.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, src_addr))) << 32;
     packet.destination.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, dst_addr))) << 32;
     packet.client.address = packet.source;
+    packet.hop_limit = header.u8(at + offset_of!(Ipv4Hdr, ttl)).into();
     packet.protocol = header.u8(at + offset_of!(Ipv4Hdr, proto)).into();
 }
 
@@ -300,6 +352,7 @@ fn ipv4(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usi
     let fragment = header.u16(offset_of!(Ipv4Hdr, frags));
     if fragment & 0x3fff != 0 {
         packet.fragment = if fragment & 0x1fff == 0 { Fragment::First } else { Fragment::Later };
+        packet.id = header.u16(offset_of!(Ipv4Hdr, id)).into();
     }
     let end = measure(at, header.u16(offset_of!(Ipv4Hdr, tot_len)).into(), packet);
     let payload = at + (version_and_words & 0xf) * 4;
@@ -335,6 +388,7 @@ fn ipv6(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usi
         at += match next {
             FRAGMENT => {
                 packet.fragment = if extension.u16(2) & 0xfff8 == 0 { Fragment::First } else { Fragment::Later };
+                packet.id = extension.u32(4);
                 8
             }
             AUTHENTICATION => (words + 2) * 4,
@@ -350,21 +404,35 @@ fn ipv6(frame: impl Frame, at: usize, packet: &mut Packet) -> Result<(usize, usi
 fn transport_layer(frame: impl Frame, at: usize, end: usize, packet: &mut Packet) -> Result<(), Reason> {
     // Padding after the packet's end must not stand in for a missing header.
     let header = |length| if at + length <= end { frame.header(at, length) } else { None };
-    let ports = if packet.protocol == UDP || packet.protocol == SCTP {
-        header(UdpHdr::LEN).ok_or(Reason::Malformed)?.u32(0)
+    if packet.protocol == UDP {
+        udp_fields(header(UdpHdr::LEN).ok_or(Reason::Malformed)?, 0, packet);
     } else if packet.protocol == TCP {
-        let tcp = header(TcpHdr::LEN).ok_or(Reason::Malformed)?;
-        packet.tcp_flags = tcp.u8(TCP_FLAGS).into();
-        tcp.u32(0)
-    } else {
-        if packet.protocol == *packet.family.pick(&[ICMP, ICMPV6])
-            && let Some(icmp) = header(2)
-        {
-            packet.icmp = icmp.u16(0).into();
-        }
-        0
-    };
-    packet.source_port = ports >> 16;
-    packet.port = ports & 0xffff;
+        tcp_fields(header(TcpHdr::LEN).ok_or(Reason::Malformed)?, 0, packet);
+    } else if packet.protocol == SCTP {
+        ports(header(UdpHdr::LEN).ok_or(Reason::Malformed)?, 0, packet);
+    } else if packet.is_icmp() {
+        packet.icmp = header(2).map_or(0, |icmp| icmp.u16(0).into());
+        packet.words[0] = header(8).map_or(0, |icmp| icmp.u32(4));
+    }
     Ok(())
+}
+
+#[inline(always)]
+fn ports(header: impl Header, at: usize, packet: &mut Packet) {
+    (packet.source_port, packet.port) = (header.u16(at).into(), header.u16(at + 2).into());
+}
+
+#[inline(always)]
+fn udp_fields(header: impl Header, at: usize, packet: &mut Packet) {
+    ports(header, at, packet);
+    packet.words[0] = header.u32(at + 4);
+    packet.payload_at = packet.transport_at + UdpHdr::LEN as u16;
+}
+
+#[inline(always)]
+fn tcp_fields(header: impl Header, at: usize, packet: &mut Packet) {
+    ports(header, at, packet);
+    packet.tcp_flags = header.u8(at + TCP_FLAGS).into();
+    packet.words = [header.u32(at + 4), header.u32(at + 8)];
+    packet.payload_at = packet.transport_at + u16::from(header.u8(at + TCP_WORDS) >> 4) * 4;
 }

@@ -3,7 +3,7 @@
 use crate::{
     Host, Now, Path, Reason,
     address::mix,
-    ban,
+    ban, budgets,
     cache::{CacheKey, leases, refusals},
     defence::{Admission, Pressure, known},
     entry::Entry,
@@ -11,7 +11,6 @@ use crate::{
     limit::{Algorithm, Bucket, Log, Mode, Request, Wait},
     opaque,
     packet::Packet,
-    shared_budgets,
 };
 
 #[inline(always)]
@@ -35,7 +34,7 @@ pub(crate) fn limit<'a>(host: impl Host<'a>, path: Path, packet: &Packet, rule: 
         }
         match pressure.meet(host, key, now) {
             Admission::REFUSE => return Some(Reason::NewSource),
-            Admission::UNTRACKED if shared => return Some(untracked(host, packet, rule)),
+            Admission::UNTRACKED if shared => return Some(untracked(host, packet, rule, now)),
             Admission::UNTRACKED => return Some(Reason::WithinLimit),
             _ => path.full()?,
         }
@@ -58,17 +57,17 @@ pub(crate) fn limit<'a>(host: impl Host<'a>, path: Path, packet: &Packet, rule: 
         Path::Short => {
             let bucket = host.bucket(key)?;
             keep_known(host, key, &bucket);
-            let passes = host.charge(rule, cached, &bucket, cost(), now);
+            let passes = host.charge(rule, &bucket, cached, cost(), now);
             if passes { Some(Reason::WithinLimit) } else { (!bans(host, rule)).then_some(Reason::OverLimit) }
         }
-        Path::Full if is_log => Some(track_in_log(host, packet, rule, key, now)),
+        Path::Full if is_log => Some(track::<_, Log>(host, packet, rule, key, now)),
         Path::Full => Some(track::<_, Bucket>(host, packet, rule, key, now)),
     }
 }
 
 /// The body of [`Host::charge`]. It also caches what the next packets can go by.
 #[inline(always)]
-pub fn charge<'a>(host: impl Host<'a>, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
+pub fn charge<'a>(host: impl Host<'a>, rule: &Rule, bucket: &Bucket, key: CacheKey, cost: u64, now: Now) -> bool {
     let mut request = Request { limit: &rule.limit, now: now.earliest, cost };
     if host.config().tick_slack_ns <= rule.longest_tick_ns && bucket.take_by_tick(host, &request) {
         return true;
@@ -111,19 +110,15 @@ fn cost<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) -> u64 {
     if host.features().has(Features::BYTE_RATES) { rule.limit.cost(packet, rule.cost) } else { rule.cost.into() }
 }
 
+/// A rule that challenges bans only by completed handshakes.
 #[inline(always)]
 fn bans<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
-    host.features().has(Features::BANNING_RULES) && rule.ban.is_on()
+    host.features().has(Features::BANNING_RULES) && rule.ban.is_on() && rule.challenge == 0
 }
 
 #[inline(always)]
 fn is_reported<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
     host.features().has(Features::FLEET_RULES) && rule.report_after != 0
-}
-
-#[inline(never)]
-fn track_in_log<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, key: u64, now: Now) -> Reason {
-    track::<_, Log>(host, packet, rule, key, now)
 }
 
 #[inline(always)]
@@ -141,32 +136,23 @@ fn refusal_tag<'a>(host: impl Host<'a>, rule: &Rule, key: CacheKey, cost: impl F
 
 #[inline(always)]
 fn has_shared_budgets<'a>(host: impl Host<'a>, rule: &Rule) -> bool {
-    host.features().has(Features::SHARED_BUDGETS) && shared_budgets::are_on(rule)
+    host.features().has(Features::SHARED_BUDGETS) && budgets::are_on(rule)
 }
 
 #[inline(always)]
-fn untracked<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) -> Reason {
-    if has_shared_budgets(host, rule) {
-        shared_budgets::take(host, packet, rule, host.clock(), false)
-    } else {
-        Reason::WithinLimit
-    }
+fn untracked<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) -> Reason {
+    if has_shared_budgets(host, rule) { host.take_shared(packet, rule, false, now) } else { Reason::WithinLimit }
 }
 
-/// Inlined, since a call's return costs as much as the limiter on CPUs with return-stack mitigations.
 #[inline(always)]
 fn track<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &Rule, key: u64, now: Now) -> Reason {
     let entry = match E::find(host, key) {
         Some(entry) => entry,
-        None => match if E::HAS_TOKENS {
-            introduce_apart::<H, E>(host, packet, rule, key, now)
-        } else {
-            introduce::<H, E>(host, packet, rule, key, now)
-        } {
+        None => match introduce::<H, E>(host, packet, rule, key, now) {
             Reason::OverLimit => match E::find(host, key) {
                 Some(entry) => entry,
                 // The map refused the insert. Failing open cannot cause an outage.
-                None => return untracked(host, packet, rule),
+                None => return untracked(host, packet, rule, now),
             },
             settled => return settled,
         },
@@ -182,19 +168,19 @@ fn track<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &Rule
         if !admits(host, rule, key, &*entry, &request, Mode::Peek) {
             return punished(host, packet, rule, bucket);
         }
-        let reason = shared_budgets::take(host, packet, rule, request.now, true);
+        let reason = host.take_shared(packet, rule, true, now);
         if reason.refuses() {
             return reason;
         }
     }
     let passes = if E::HAS_TOKENS {
-        host.charge(rule, key, bucket, cost, now)
+        host.charge(rule, bucket, key, cost, now)
     } else {
         admits(host, rule, key, &*entry, &Request { limit: &rule.limit, now: host.clock(), cost }, Mode::Spend)
     };
     if !passes {
         if shared {
-            shared_budgets::refund(host, packet, rule);
+            budgets::refund(host, packet, rule, now);
         }
         return punished(host, packet, rule, bucket);
     }
@@ -212,18 +198,6 @@ fn punished<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, bucket: &Buck
     Reason::OverLimit
 }
 
-/// Keeps it off the usual path. A log's path is a call already, and on Linux 6.1 the stack has no room for another.
-#[inline(never)]
-fn introduce_apart<'a, H: Host<'a>, E: Entry<'a, H>>(
-    host: H,
-    packet: &Packet,
-    rule: &Rule,
-    key: u64,
-    now: Now,
-) -> Reason {
-    introduce::<H, E>(host, packet, rule, key, now)
-}
-
 /// Handles a source that has no bucket. `OverLimit` is not final: it leaves the packet to the bucket now there.
 ///
 /// The usual case does not look the new bucket up again. That would mark it as used, and the LRU map would then let
@@ -234,7 +208,7 @@ fn introduce<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &
     if host.features().has(Features::DEFENCE) {
         match pressure(host, rule).admit(host, key, now, 2 * cost <= rule.limit.capacity) {
             Admission::REFUSE => return Reason::NewSource,
-            Admission::UNTRACKED => return untracked(host, packet, rule),
+            Admission::UNTRACKED => return untracked(host, packet, rule, now),
             admission => owed = admission.owed(),
         }
         host.fetch_add(&host.state().inserted.word, 1);
@@ -246,7 +220,7 @@ fn introduce<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &
     let reason = if request.cost + cost > rule.limit.capacity {
         Reason::OverLimit
     } else if shared {
-        shared_budgets::take(host, packet, rule, request.now, true)
+        host.take_shared(packet, rule, true, now)
     } else {
         Reason::WithinLimit
     };
@@ -258,7 +232,7 @@ fn introduce<'a, H: Host<'a>, E: Entry<'a, H>>(host: H, packet: &Packet, rule: &
     }
     // Another CPU made the bucket first.
     if shared {
-        shared_budgets::refund(host, packet, rule);
+        budgets::refund(host, packet, rule, now);
     }
     Reason::OverLimit
 }

@@ -9,7 +9,7 @@ use crate::{
     Host,
     address::{Address, Family},
     opaque,
-    packet::Packet,
+    packet::{Packet, TCP},
 };
 
 pub const MAX_RULES: usize = 128;
@@ -38,6 +38,19 @@ impl RuleSet {
     }
 
     #[inline(always)]
+    pub fn without_first(self) -> Self {
+        let [low, high] = self.0;
+        Self(if low != 0 { [low & (low - 1), high] } else { [0, high & high.wrapping_sub(1)] })
+    }
+
+    /// The rules that come after this one.
+    #[inline(always)]
+    pub fn after(self, index: u32) -> Self {
+        let later = !1 << (index % 64);
+        Self(if index < 64 { [self.0[0] & later, self.0[1]] } else { [0, self.0[1] & later] })
+    }
+
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.0[0] | self.0[1] == 0
     }
@@ -55,6 +68,18 @@ pub const SHAPES: u32 = 256 * 8;
 #[inline(always)]
 pub fn shape(packet: &Packet) -> u32 {
     packet.protocol << 3 | (packet.fragment as u32) << 1 | u32::from(packet.is_connection_attempt())
+}
+
+/// Rows in the table of TCP flags and ICMP types: one for each, and one for a packet that has neither.
+pub const FLAG_ROWS: u32 = 2 * 256 + 1;
+
+#[inline(always)]
+pub fn flag_row(packet: &Packet) -> u32 {
+    match packet.protocol {
+        TCP if packet.has_header() => packet.tcp_flags,
+        _ if packet.is_icmp() => 256 + (packet.icmp >> 8),
+        _ => FLAG_ROWS - 1,
+    }
 }
 
 /// Addresses that the policy cannot tell apart share a class. Each class has a row with its rules.

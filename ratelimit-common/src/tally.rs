@@ -8,8 +8,8 @@ use crate::{Now, Reason, Verdict, address::mix};
 const UNIT_SHIFT: u32 = 20;
 /// Sampling starts afresh about twice a second.
 const WINDOW: u16 = 512;
-/// In a window, this many refusals of one kind are each recorded, and about twice as many stand for the rest.
-const EXACT_SAMPLES: u32 = 1024;
+/// In a window, this many refusals of one kind are each recorded, and about four times as many stand for the rest.
+const EXACT_SAMPLES: u32 = 512;
 /// Each frame brings the next sample this much nearer. So one comparison serves a flood, and the quiet after it.
 const FRAME_NS: u64 = 1 << 18;
 
@@ -74,15 +74,17 @@ impl Tally {
     #[inline(always)]
     pub fn take_sample(&mut self, reason: Reason, now: Now) -> u32 {
         // Only refusals make offenders. Nearly all new sources are forged, and would push real ones out of their table.
-        let exact = if reason.refuses() && reason != Reason::NewSource { EXACT_SAMPLES } else { EXACT_SAMPLES / 8 };
+        let is_dense = reason.refuses() && reason != Reason::NewSource;
+        let (exact, samples) =
+            if is_dense { (EXACT_SAMPLES, 4 * EXACT_SAMPLES) } else { (EXACT_SAMPLES / 8, EXACT_SAMPLES) };
         let ReasonTally { dropped, passed, sampler } = &mut self.0[reason as usize % Reason::ROOM];
-        sampler.next((dropped.packets + passed.packets) as u16, now, exact)
+        sampler.next((dropped.packets + passed.packets) as u16, now, exact, samples)
     }
 }
 
 impl Sampler {
     #[inline(always)]
-    fn next(&mut self, counted: u16, now: Now, exact: u32) -> u32 {
+    fn next(&mut self, counted: u16, now: Now, exact: u32, samples: u32) -> u32 {
         let time = (now.earliest >> UNIT_SHIFT) as u16;
         // A frame that comes long after it was due is not one of those that were skipped.
         let is_late = self.due.wrapping_add(u64::from(WINDOW / 8) << UNIT_SHIFT) < now.earliest;
@@ -95,7 +97,7 @@ impl Sampler {
         if self.seen >= exact {
             // A whole window's frames at the rate so far, of which the time is known only to a tick.
             let expected = u64::from(self.seen) * u64::from(WINDOW) / (u64::from(time.wrapping_sub(self.start)) + 4);
-            let mean = (expected / u64::from(2 * exact)).min(u64::from(u16::MAX / 4));
+            let mean = (expected / u64::from(samples)).min(u64::from(u16::MAX / 4));
             // A random stride of that mean, since a fixed one could keep missing a source that takes turns.
             let random = mix(now.earliest ^ u64::from(self.seen), 0xbf58_476d_1ce4_e5b9) >> 32;
             self.due += (((random * 2 * mean) >> 32) + 1) * FRAME_NS;

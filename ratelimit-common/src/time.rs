@@ -2,6 +2,9 @@
 
 use crate::{Host, Path};
 
+/// Set in `State::tick` during a capture.
+const CAPTURING: u64 = 1 << 63;
+
 /// A reading of the fine clock from earlier in this tick.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -14,14 +17,26 @@ impl Now {
     #[inline(always)]
     pub fn read<'a>(host: impl Host<'a>, path: Path) -> Option<Self> {
         let state = host.state();
-        let tick = host.tick();
+        let mut tick = host.tick();
+        if state.tick.get() == tick {
+            return Some(Self::of_last_tick(host));
+        }
+        path.full()?;
+        // No tick looks like this, so all frames take the full path, and the short one need not ask about captures.
+        if state.tick_time.get() < host.cache().controls.capture_until.get() {
+            tick |= CAPTURING;
+        }
         if state.tick.get() != tick {
-            path.full()?;
             // The time goes first: a CPU that sees the new tick must not pair it with the old time.
             state.tick_time.set(host.clock());
             state.tick.set(tick);
         }
         Some(Self::of_last_tick(host))
+    }
+
+    #[inline(always)]
+    pub fn is_capturing<'a>(host: impl Host<'a>) -> bool {
+        host.state().tick.get() & CAPTURING != 0
     }
 
     /// For a packet that has been through [`Self::read`].

@@ -20,10 +20,13 @@ pub enum Reason {
     NewSource = 13,
     SubnetLimit = 14,
     TotalLimit = 15,
+    Outbound = 16,
+    Challenged = 17,
+    DestinationLimit = 18,
 }
 
 impl Reason {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 19] = [
         Self::NotIp,
         Self::Upkeep,
         Self::Ssh,
@@ -40,6 +43,9 @@ impl Reason {
         Self::NewSource,
         Self::SubnetLimit,
         Self::TotalLimit,
+        Self::Outbound,
+        Self::Challenged,
+        Self::DestinationLimit,
     ];
 
     /// The counters have a place for this many.
@@ -59,7 +65,8 @@ impl Reason {
             | Self::Established
             | Self::NoRule
             | Self::PassAction
-            | Self::WithinLimit => false,
+            | Self::WithinLimit
+            | Self::Outbound => false,
             Self::Malformed
             | Self::Denied
             | Self::Banned
@@ -67,7 +74,9 @@ impl Reason {
             | Self::OverLimit
             | Self::NewSource
             | Self::SubnetLimit
-            | Self::TotalLimit => true,
+            | Self::TotalLimit
+            | Self::Challenged
+            | Self::DestinationLimit => true,
         }
     }
 
@@ -89,6 +98,9 @@ impl Reason {
             Self::NewSource => "new_source",
             Self::SubnetLimit => "subnet_limit",
             Self::TotalLimit => "total_limit",
+            Self::Outbound => "outbound",
+            Self::Challenged => "challenged",
+            Self::DestinationLimit => "destination_limit",
         }
     }
 }

@@ -46,6 +46,43 @@ impl Word {
     }
 }
 
+/// For numbers whose races lose nothing that matters.
+#[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
+#[repr(transparent)]
+pub struct HalfWord(
+    #[cfg(not(target_arch = "bpf"))] core::sync::atomic::AtomicU32,
+    #[cfg(target_arch = "bpf")] core::cell::UnsafeCell<u32>,
+);
+
+#[cfg(not(target_arch = "bpf"))]
+impl HalfWord {
+    #[inline]
+    pub fn get(&self) -> u32 {
+        self.0.load(core::sync::atomic::Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn set(&self, value: u32) {
+        self.0.store(value, core::sync::atomic::Ordering::Release);
+    }
+}
+
+#[cfg(target_arch = "bpf")]
+#[expect(unsafe_code, reason = "as for `Word`")]
+impl HalfWord {
+    #[inline(always)]
+    pub fn get(&self) -> u32 {
+        // SAFETY: as for a `Word`.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u32) {
+        // SAFETY: as for a `Word`.
+        unsafe { self.0.get().write_volatile(value) }
+    }
+}
+
 /// The atomics of an ordinary program.
 #[cfg(not(target_arch = "bpf"))]
 #[derive(Clone, Copy)]

@@ -37,6 +37,7 @@ fn frames() -> impl Strategy<Value = (Vec<u8>, Packet)> {
             written.unwrap();
             let size = frame.len() as u32 - 14;
             frame.splice(12..12, [0x81, 0, 0, 5].repeat(tags));
+            let transport_at = frame.len() - payload - if tcp { 20 } else { 8 };
             let packet = Packet {
                 source: Address::from(ip(from)),
                 destination: Address::from(ip(to)),
@@ -44,6 +45,11 @@ fn frames() -> impl Strategy<Value = (Vec<u8>, Packet)> {
                 family: Family::of(ip(from)),
                 protocol: if tcp { TCP } else { UDP },
                 hop_limit: if v6 { 9 } else { 0 },
+                length: size,
+                network_at: (frame.len() - size as usize) as u16,
+                transport_at: transport_at as u16,
+                payload_at: (frame.len() - payload) as u16,
+                words: [u32::from_be_bytes(frame[transport_at + 4..][..4].try_into().unwrap()), 0],
                 size,
                 frame_size: frame.len() as u32,
                 source_port: source_port.into(),
@@ -68,13 +74,14 @@ proptest! {
     fn every_field_is_found((frame, packet) in frames()) {
         prop_assert_eq!(parsed(&frame, false), Ok(packet));
         let bare = &frame[frame.len() - packet.size as usize..];
-        prop_assert_eq!(parsed(bare, true), Ok(Packet { frame_size: packet.size, ..packet }));
+        let [transport_at, payload_at] = [packet.transport_at, packet.payload_at].map(|at| at - packet.network_at);
+        prop_assert_eq!(parsed(bare, true), Ok(Packet { frame_size: packet.size, network_at: 0, transport_at, payload_at, ..packet }));
     }
 
     #[test]
     fn a_cut_frame_is_malformed_or_keeps_its_ports((frame, packet) in frames(), at in any::<prop::sample::Index>()) {
         match parsed(&frame[..14 + at.index(frame.len() - 14)], false) {
-            Ok(cut) => prop_assert_eq!(Packet { size: packet.size, frame_size: packet.frame_size, ..cut }, packet),
+            Ok(cut) => prop_assert_eq!(Packet { size: packet.size, length: packet.length, frame_size: packet.frame_size, ..cut }, packet),
             Err(reason) => prop_assert_eq!(reason, Reason::Malformed),
         }
     }

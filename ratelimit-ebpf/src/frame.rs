@@ -4,9 +4,10 @@ use core::{cell::UnsafeCell, mem::MaybeUninit};
 
 use aya_ebpf::{
     bindings::xdp_md,
-    helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
+    helpers::generated::{bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes},
 };
 use ratelimit_common::{
+    challenge::reply::Rewrite,
     opaque,
     packet::{Frame, Header, MAX_HEADER},
 };
@@ -21,14 +22,9 @@ impl Context {
     /// The verifier refuses any use of it.
     pub const NONE: Self = Self(core::ptr::null_mut());
 
+    /// The argument of the program or of a global function, whose type the verifier checks.
     #[inline(always)]
-    pub fn new(context: &aya_ebpf::programs::XdpContext) -> Self {
-        Self(context.ctx)
-    }
-
-    /// The argument of a global function, whose type the verifier checks.
-    #[inline(always)]
-    pub fn of_global(context: *mut xdp_md) -> Self {
+    pub fn or(self, context: *mut xdp_md) -> Self {
         Self(context)
     }
 
@@ -45,11 +41,35 @@ impl Context {
         FirstBuffer { start: start as usize, end: end as usize }
     }
 
+    #[inline(always)]
+    pub fn load(self, at: u32, into: &mut [u8], length: u32) -> Option<()> {
+        // So that the verifier sees both bounds.
+        let last = opaque((length.checked_sub(1)? as usize).min(into.len() - 1));
+        // SAFETY: the buffer has that length.
+        (last < into.len() && unsafe { bpf_xdp_load_bytes(self.0, at, into.as_mut_ptr().cast(), last as u32 + 1) } == 0)
+            .then_some(())
+    }
+
     /// Of all buffers.
     #[inline(always)]
     pub fn length(self) -> usize {
         // SAFETY: the helper takes only the context.
         unsafe { bpf_xdp_get_buff_len(self.0) as usize }
+    }
+}
+
+impl Rewrite for Context {
+    #[inline(always)]
+    fn store<const N: usize>(self, at: u32, mut bytes: [u8; N]) -> Option<()> {
+        // SAFETY: the buffer has that length, and the helper checks the offset.
+        (unsafe { bpf_xdp_store_bytes(self.0, at, bytes.as_mut_ptr().cast(), N as u32) } == 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn truncate(self, length: u32) -> Option<()> {
+        let change = length as i32 - self.length() as i32;
+        // SAFETY: the helper checks the new length.
+        (change == 0 || unsafe { bpf_xdp_adjust_tail(self.0, change) } == 0).then_some(())
     }
 }
 
@@ -106,8 +126,7 @@ impl Frame for &AllBuffers {
 
     #[inline(always)]
     fn blur(self, at: usize) -> usize {
-        // Eight of the longest extension headers end well before this mask.
-        (at ^ maps::state().zero.word.get() as usize) & 0x7fff
+        maps::blur(at)
     }
 
     #[inline(always)]
@@ -117,7 +136,7 @@ impl Frame for &AllBuffers {
 }
 
 #[derive(Clone, Copy)]
-pub struct Checked(usize);
+pub struct Checked(pub usize);
 
 impl Checked {
     #[inline(always)]

@@ -7,29 +7,51 @@ use core::{
 };
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_NOEXIST},
+    bindings::{BPF_ANY, BPF_NOEXIST, xdp_md},
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
     maps::{HashMap, lpm_trie::Key},
 };
 use ratelimit_common::{
-    Atomics, Host, Now, Socket, Word,
+    Atomics, Host, Now, Path, Reason, Socket, Verdict, Word,
     address::Source,
-    ban::{Ban, BanStatus, Override, OverrideKey},
+    ban::{self, Ban, BanStatus, Override, OverrideKey},
+    budgets::{self, Budget, Rank},
     cache::{Cache, CacheKey},
+    challenge::{self, Challenges, Outcome},
+    decide,
     defence::{LookupBatch, Memory},
-    layout::{Features, HostLimits, ProgramConfig, Rule, SIMULATED_TICK_SHIFT, State},
-    limit::{Bucket, Log, Mode, Request, Wait},
-    masked,
+    exempt,
+    flows::{self, FlowKey, Flows},
+    layout::{Clients, Features, HostLimits, ProgramConfig, Rule, SIMULATED_TICK_SHIFT, State},
+    limit::{Bucket, Limit, Log, Mode, Request, Wait, token_bucket},
+    masked, matching,
     packet::Packet,
+    passed,
+    payload::{self, Extent},
+    source,
     tables::{MAX_RULES, Row},
 };
 
-use crate::{frame::Context, globals, maps, socket};
+use crate::{
+    frame::Context,
+    globals::{self, global},
+    maps, socket,
+};
 
-/// Features outside `POSSIBLE` are off, and asking about them costs nothing.
+/// The features in `CERTAIN` are on, those in neither are off, and asking about either kind costs nothing.
 #[derive(Clone, Copy)]
-pub struct Kernel<const POSSIBLE: u64 = { Features::ALL.bits() }> {
+pub struct Kernel<const CERTAIN: u64 = 0, const OPTIONAL: u64 = { Features::ALL.bits() }> {
     pub context: Context,
+}
+
+impl Kernel {
+    /// For the steps that need no frame.
+    pub const WITHOUT_FRAME: Self = Self { context: Context::NONE };
+
+    #[inline(always)]
+    pub fn of(context: *mut xdp_md) -> Self {
+        Self { context: Context::NONE.or(context) }
+    }
 }
 
 #[inline(always)]
@@ -38,7 +60,7 @@ pub fn fetch_add(word: &Word, amount: u64) -> u64 {
     unsafe { atomic_xadd::<u64, u64, { SeqCst }>(word.0.as_ptr(), amount) }
 }
 
-impl<const POSSIBLE: u64> Atomics for Kernel<POSSIBLE> {
+impl<const CERTAIN: u64, const OPTIONAL: u64> Atomics for Kernel<CERTAIN, OPTIONAL> {
     #[inline(always)]
     fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
         // SAFETY: the pointer comes from a live atomic.
@@ -57,14 +79,33 @@ impl<const POSSIBLE: u64> Atomics for Kernel<POSSIBLE> {
     }
 
     #[inline(always)]
-    fn draw(self, request: &Request, word: &Word, overdraft: u64) -> bool {
-        globals::ratelimit_draw(request.limit, word, request.now, request.cost, overdraft) != 0
+    fn draw(self, request: &Request, word: &Word, overdraft: i64) -> bool {
+        self.draw_apart(request.limit, word, request.now, request.cost, overdraft as u64)
     }
 
     #[inline(always)]
     fn take_from_window(self, bucket: &Bucket, request: &Request, mode: Mode) -> Wait {
-        Wait(globals::ratelimit_take_from_window(bucket, request.limit, request.now, request.cost, mode as u32))
+        Wait(self.take_from_window_apart(bucket, request.limit, request.now, request.cost, mode == Mode::Spend))
     }
+}
+
+/// A request holds a pointer, which a global function could not follow, so these take it in parts.
+impl<const CERTAIN: u64, const OPTIONAL: u64> Kernel<CERTAIN, OPTIONAL> {
+    global!(ratelimit_draw if Features::ALL =>
+        fn draw_apart([limit: Limit, word: Word], now: u64, cost: u64, overdraft: u64) -> bool =
+            |host, limit, word, now, cost, overdraft| token_bucket::draw(host, &Request { limit, now, cost }, word, overdraft as i64));
+    global!(ratelimit_take_from_window if Features::WINDOWS =>
+    fn take_from_window_apart([bucket: Bucket, limit: Limit], now: u64, cost: u64, spends: bool) -> u64 =
+        |host, bucket: &Bucket, limit, now, cost, spends| {
+            bucket.take_from_window(host, &Request { limit, now, cost }, if spends { Mode::Spend } else { Mode::Peek }).0
+        });
+    global!(ratelimit_learn(context) if Features::CLIENTS =>
+        fn learn_apart([packet: Packet], verdict: Verdict, now: Now) -> bool =
+            |host, packet, verdict, now| (passed::learn(host, packet, verdict, now), true).1);
+    global!(ratelimit_parse_and_learn(context) if Features::CLIENTS =>
+    fn parse_and_learn([], verdict: Verdict, now: Now) -> bool = |host: Kernel, verdict, now| {
+            maps::packet().is_some_and(|packet| globals::parse(host, packet).is_ok() && host.learn_apart(packet, verdict, now))
+    });
 }
 
 #[inline(always)]
@@ -95,7 +136,7 @@ pub fn add_to(map: &'static HashMap<Source, u64>, source: &Source, amount: u64) 
         || map.insert(source, amount, BPF_NOEXIST.into()).is_ok()
 }
 
-impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
+impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, OPTIONAL> {
     type Bucket = &'static Bucket;
     type Log = &'static Log;
 
@@ -106,8 +147,7 @@ impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
 
     #[inline(always)]
     fn features(self) -> Features {
-        let features = self.config().features.among(POSSIBLE);
-        if POSSIBLE == Features::PLAIN.bits() { features.with(Features::DEFENCE) } else { features }
+        self.config().features.among(OPTIONAL).with(Features::ALL.among(CERTAIN))
     }
 
     #[inline(always)]
@@ -128,7 +168,42 @@ impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
     #[inline(always)]
     fn rule(self, index: u32) -> &'static Rule {
         let rules = maps::rules();
-        &rules.banks[masked(index as usize, MAX_RULES - 1)][rules.active.word.get() as usize % 2]
+        &rules.banks[masked(index as usize, MAX_RULES - 1)][rules.active.get() as usize % 2]
+    }
+
+    #[inline(always)]
+    fn rule_in_slot(self, slot: u32) -> Option<&'static Rule> {
+        let index = maps::rules().slot_indexes[masked(slot as usize, 2 * MAX_RULES - 1)];
+        Some(self.rule(index.into())).filter(|rule| rule.slot == slot)
+    }
+
+    #[inline(always)]
+    fn automatic_until(self) -> u64 {
+        maps::rules().automatic_until.get()
+    }
+
+    #[inline(always)]
+    fn flows(self) -> &'static Flows {
+        maps::flows()
+    }
+
+    #[inline(always)]
+    fn clients(self) -> &'static Clients {
+        maps::clients()
+    }
+
+    #[inline(always)]
+    fn challenges(self) -> &'static Challenges {
+        maps::challenges()
+    }
+
+    #[inline(always)]
+    fn load<const N: usize>(self, at: u32, length: u32) -> Option<[u8; N]> {
+        // The verifier takes no wide read of the stack that is not aligned.
+        #[repr(align(8))]
+        struct Aligned<T>(T);
+        let mut bytes = Aligned([0; N]);
+        self.context.load(at, &mut bytes.0, length).map(|()| bytes.0)
     }
 
     #[inline(always)]
@@ -216,10 +291,8 @@ impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
         maps::OVERRIDES.get(unsafe { &*ptr::from_ref(key).cast::<Key<[u32; 5]>>() }).copied()
     }
 
-    #[inline(always)]
-    fn socket(self, packet: &Packet) -> Socket {
-        socket::look_up(self.context, packet)
-    }
+    global!(ratelimit_socket(context) if Features::ALL =>
+        fn socket([packet: Packet]) -> Socket = |host: Kernel, packet| socket::look_up(host.context, packet));
 
     #[inline(always)]
     fn is_peer(self, server: &Source) -> bool {
@@ -232,12 +305,39 @@ impl<const POSSIBLE: u64> Host<'static> for Kernel<POSSIBLE> {
     }
 
     #[inline(always)]
-    fn charge(self, rule: &Rule, key: CacheKey, bucket: &Bucket, cost: u64, now: Now) -> bool {
-        globals::ratelimit_charge(rule, bucket, key.0, cost, now.earliest) != 0
+    fn learn(self, path: Path, packet: &Packet, verdict: Verdict, now: Now) {
+        match path {
+            Path::Short => self.parse_and_learn(verdict, now),
+            Path::Full => self.learn_apart(packet, verdict, now),
+        };
     }
 
-    #[inline(always)]
-    fn look_up_bans(self, packet: &Packet, tag: u64, now: Now) -> BanStatus {
-        BanStatus::of_bits(globals::ratelimit_look_up_bans(packet, tag, now.earliest).into())
-    }
+    global!(ratelimit_charge if Features::ALL =>
+        fn charge([rule: Rule, bucket: Bucket], key: CacheKey, cost: u64, now: Now) -> bool = source::charge);
+    global!(ratelimit_look_up_bans if Features::ALL =>
+        fn look_up_bans([packet: Packet], tag: u64, now: Now) -> BanStatus = ban::look_up);
+    global!(ratelimit_apply if Features::ALL =>
+        fn apply([packet: Packet, rule: Rule], now: Now) -> Reason = decide::apply_fully);
+    global!(ratelimit_first_in_force(context) if Features::CONDITIONS =>
+        fn first_in_force([], low: u64, high: u64, extent: Extent, now: Now) -> u32 = matching::first_in_force);
+    global!(ratelimit_is_in_force(context) if Features::CONDITIONS =>
+        fn is_in_force([], index: u32, extent: Extent, now: Now) -> bool = matching::is_in_force);
+    global!(ratelimit_has_any_payload(context) if Features::CONDITIONS =>
+        fn has_any_payload([], row: u32, count: u32, extent: Extent) -> bool = payload::has_any);
+    global!(ratelimit_is_established(context) if Features::ALL =>
+        fn is_established([packet: Packet], now: Now) -> bool = exempt::has_connection);
+    global!(ratelimit_admit_reply if Features::FLOWS =>
+        fn admit_reply([], key: FlowKey, spends: bool, now: Now) -> bool = flows::admit_reply);
+    global!(ratelimit_is_about_a_flow(context) if Features::FLOWS =>
+        fn is_about_a_flow([packet: Packet], now: Now) -> bool = flows::is_about_a_flow);
+    global!(ratelimit_take_shared if Features::SHARED_BUDGETS =>
+        fn take_shared([packet: Packet, rule: Rule], tracked: bool, now: Now) -> Reason = budgets::take);
+    global!(ratelimit_rank if Features::REGULARS =>
+        fn rank([], key: u64, budget: u32, now: Now) -> Rank = budgets::rank);
+    global!(ratelimit_serve if Features::REGULARS =>
+        fn serve([limit: Limit, budget: Budget], rank: Rank, cost: u64, now: Now) -> bool = budgets::serve);
+    global!(ratelimit_challenge(context) if Features::REPLIES =>
+        fn challenge([packet: Packet, rule: Rule], is_proven: bool, now: Now) -> Outcome = challenge::challenge);
+    global!(ratelimit_take_reset if Features::REPLIES =>
+        fn take_reset([packet: Packet], now: Now) -> bool = challenge::take_reset);
 }

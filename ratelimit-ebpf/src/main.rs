@@ -1,54 +1,59 @@
-//! The XDP program. It supplies maps, packet access and atomics; `ratelimit_common` makes every decision.
+//! The BPF programs. They supply maps, packet access and atomics; `ratelimit_common` makes every decision.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has compare-and-swap only as an intrinsic")]
 #![expect(unsafe_code, reason = "maps and packets are raw pointers, which the verifier checks")]
 
+mod capture;
+mod egress;
 mod frame;
 mod globals;
 mod kernel;
 mod maps;
-mod packed;
 mod sample;
 mod socket;
 
 use aya_ebpf::{bindings::xdp_md, macros::xdp, programs::XdpContext};
 use ratelimit_common::{
-    Action, Host, Now, Path, Reason, Verdict, decide,
-    layout::{Features, NO_RULE_SLOT},
+    Action, Host, Now, Path, Reason, Verdict,
+    challenge::reply,
+    decide,
+    layout::{Features, NO_RULE_SLOT, Variant},
     packet::{self, Frame, Packet},
+    receive,
 };
 
-use crate::{frame::Context, kernel::Kernel, packed::Packed};
+use crate::{
+    globals::{Number, global},
+    kernel::Kernel,
+};
 
-/// What a short path returns when it gives up. No action has this number.
-const UNDECIDED: u32 = 0;
-
-#[xdp(frags)]
-pub fn ratelimit(context: XdpContext) -> u32 {
-    const PLAIN: u64 = Features::PLAIN.bits();
-    let host: Kernel = Kernel { context: Context::new(&context) };
-    // The verifier removes the side that a policy does not take.
-    if host.config().is_plain != 0 {
-        if let Some(action) = short_path(Kernel::<PLAIN> { context: host.context }) {
-            return action as u32;
+/// The daemon loads the one of these that fits its policy.
+macro_rules! program {
+    ($name:ident, $variant:expr, $short_path:ident) => {
+        #[xdp(frags)]
+        pub fn $name(context: XdpContext) -> u32 {
+            let host = Kernel::of(context.ctx);
+            let variant = Kernel::<{ $variant.certain.bits() }, { $variant.optional.bits() }> { context: host.context };
+            $short_path(variant).unwrap_or_else(|| full_path(host)) as u32
         }
-    } else if let action @ 1.. = general_short_path(host) {
-        return action;
-    }
-    let (verdict, frame_size) = Packed(ratelimit_full_path(context.ctx)).unpack();
-    count(host, verdict, Now::of_last_tick(host), || frame_size) as u32
+    };
 }
+
+program!(ratelimit, Variant::PLAIN, short_path);
+program!(ratelimit_flows, Variant::OUTBOUND, short_path);
+program!(ratelimit_auto, Variant::AUTO, short_path_apart);
+program!(ratelimit_rules, Variant::GENERAL, short_path_apart);
 
 /// A call, so that its stack is free again for the full path.
 #[inline(never)]
-fn general_short_path(host: Kernel) -> u32 {
-    short_path(host).map_or(UNDECIDED, |action| action as u32)
+fn short_path_apart<const CERTAIN: u64, const OPTIONAL: u64>(host: Kernel<CERTAIN, OPTIONAL>) -> Option<Action> {
+    short_path(host)
 }
 
 #[inline(always)]
-fn short_path<const POSSIBLE: u64>(host: Kernel<POSSIBLE>) -> Option<Action> {
+fn short_path<const CERTAIN: u64, const OPTIONAL: u64>(host: Kernel<CERTAIN, OPTIONAL>) -> Option<Action> {
     if host.features().has(Features::RAW_IP) {
         return None;
     }
@@ -62,14 +67,17 @@ fn short_path<const POSSIBLE: u64>(host: Kernel<POSSIBLE>) -> Option<Action> {
 }
 
 #[inline(always)]
-fn decide_usual<const POSSIBLE: u64>(host: Kernel<POSSIBLE>, packet: &Packet, now: Now) -> Option<Action> {
+fn decide_usual<const CERTAIN: u64, const OPTIONAL: u64>(
+    host: Kernel<CERTAIN, OPTIONAL>,
+    packet: &Packet,
+    now: Now,
+) -> Option<Action> {
     let verdict = decide(host, Path::Short, packet, now)?;
-    // The commonest verdicts each get a copy, in which the counter's place is a constant.
     let host = Kernel { context: host.context };
-    // It reads the length again, which is quicker than keeping it.
+    // The commonest reasons each get a copy, in which the counter's place is a constant.
     macro_rules! count {
         ($reason:expr) => {
-            count(host, Verdict { reason: $reason, ..verdict }, now, || host.context.first_buffer().length() as u32)
+            count(host, Path::Short, Verdict { reason: $reason, ..verdict }, now)
         };
     }
     Some(match verdict.reason {
@@ -80,27 +88,49 @@ fn decide_usual<const POSSIBLE: u64>(host: Kernel<POSSIBLE>, packet: &Packet, no
     })
 }
 
+#[inline(always)]
+fn full_path(host: Kernel) -> Action {
+    let verdict = Verdict::from_number(ratelimit_full_path(host.context.as_ptr()));
+    let now = Now::of_last_tick(host);
+    if Now::is_capturing(host) {
+        host.capture(verdict);
+    }
+    // All that reads the frame comes before the reply, which overwrites it.
+    let action = count(host, Path::Full, verdict, now);
+    if action == Action::Reply && !host.reply(now) { Action::Drop } else { action }
+}
+
 /// A global function: the verifier goes through it once, not once for each way in which the short path can give up.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn ratelimit_full_path(context: *mut xdp_md) -> u64 {
-    let host: Kernel = Kernel { context: Context::of_global(context) };
+    let host = Kernel::of(context);
     let features = host.features();
-    let mut packet = Packet::EMPTY;
-    let verdict = Now::read(host, Path::Full).and_then(|now| match globals::parse(host, &mut packet) {
-        Ok(()) => decide(host, Path::Full, &packet, now),
+    let (Some(now), Some(packet)) = (Now::read(host, Path::Full), maps::packet()) else {
+        return Verdict::new(Reason::NoRule, NO_RULE_SLOT, false).to_number();
+    };
+    match globals::parse(host, packet) {
+        Ok(()) => receive(host, packet, now),
         Err(reason) => {
             let expired = features.has(Features::DEADLINE) && !now.is_before(host, host.config().deadline);
-            Some(Verdict::new(reason, NO_RULE_SLOT, features.has(Features::DRY_RUN) || expired))
+            Verdict::new(reason, NO_RULE_SLOT, features.has(Features::DRY_RUN) || expired)
         }
+    }
+    .to_number()
+}
+
+impl Kernel {
+    global!(ratelimit_reply(context) if Features::REPLIES => fn reply([], now: Now) -> bool = |host: Kernel, now| {
+        maps::packet().and_then(|packet| reply::write(host, host.context, packet, now)).is_some()
     });
-    Packed::new(verdict.unwrap_or(Verdict::new(Reason::NoRule, NO_RULE_SLOT, false)), packet.frame_size).0
 }
 
 #[inline(always)]
-fn count(host: Kernel, verdict: Verdict, now: Now, frame_size: impl FnOnce() -> u32) -> Action {
-    if maps::tally(verdict.slot).is_some_and(|tally| tally.add(verdict, frame_size(), now)) {
-        sample::ratelimit_sample(host.context.as_ptr(), Packed::new(verdict, 0).0);
+fn count(host: Kernel, path: Path, verdict: Verdict, now: Now) -> Action {
+    // Reading the length again is quicker than keeping it.
+    let length = || if path == Path::Short { host.context.first_buffer().length() } else { host.context.length() };
+    if maps::tally(verdict.slot).is_some_and(|tally| tally.add(verdict, length() as u32, now)) {
+        host.sample(verdict, path == Path::Full);
     }
     verdict.action
 }

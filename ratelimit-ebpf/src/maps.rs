@@ -7,16 +7,19 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{
     macros::map,
-    maps::{Array, HashMap, LpmTrie, PerCpuArray},
+    maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf},
 };
 use ratelimit_common::{
     address::Source,
     ban::{Ban, Override},
     cache::Cache,
+    challenge::Challenges,
     defence::LookupBatch,
-    layout::{HostLimits, ProgramConfig, RuleBanks, State},
+    flows::Flows,
+    layout::{Clients, HostLimits, ProgramConfig, RuleBanks, State},
     limit::{Bucket, Log},
     opaque,
+    packet::Packet,
     tables::Row,
     tally::Tally,
 };
@@ -31,6 +34,9 @@ pub static OFFENDERS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
 /// Each program's own, and no stand-in.
 #[map]
 static LOOKUP_BATCHES: PerCpuArray<[u64; size_of::<LookupBatch>() / 8]> = PerCpuArray::with_max_entries(1, 0);
+/// The packet in hand. On Linux 6.1 the stack has no room for it.
+#[map]
+static PACKET: PerCpuArray<Packet> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 pub static BANS: HashMap<Source, Ban> = HashMap::with_max_entries(1, 0);
 #[map]
@@ -43,6 +49,10 @@ static TALLIES: PerCpuArray<Tally> = PerCpuArray::with_max_entries(1, 0);
 pub static PEERS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static REPORTS: HashMap<Source, u64> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SAMPLES: RingBuf = RingBuf::with_byte_size(4096, 0);
+#[map]
+pub static CAPTURES: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 // Global data needs no lookup: its address is a constant of the loaded program. `CONFIG` is `mut` only so that the
 // compiler does not assume its value. It is frozen before loading, so the verifier does.
@@ -61,10 +71,19 @@ static mut RULES: MaybeUninit<RuleBanks> = MaybeUninit::zeroed();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.cache")]
 static mut CACHE: MaybeUninit<Cache> = MaybeUninit::zeroed();
-/// Only the start of it: the real map is as large as the policy needs.
+/// Only the start of each of these: the real map is as large as the policy needs.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.defence")]
 static mut DEFENCE: u64 = 0;
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.flows")]
+static mut FLOWS: u64 = 0;
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.clients")]
+static mut CLIENTS: u64 = 0;
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.challenges")]
+static mut CHALLENGES: u64 = 0;
 
 /// What a new sliding log is copied from.
 pub static EMPTY_LOG: [u64; size_of::<Log>() / 8] = [0; size_of::<Log>() / 8];
@@ -87,6 +106,12 @@ pub fn state() -> &'static State {
     unsafe { &*(&raw const STATE).cast() }
 }
 
+/// See [`ratelimit_common::packet::Frame::blur`]. Eight of the longest extension headers end well before the mask.
+#[inline(always)]
+pub fn blur(at: usize) -> usize {
+    (at ^ state().zero.word.get() as usize) & 0x7fff
+}
+
 #[inline(always)]
 pub fn rules() -> &'static RuleBanks {
     // SAFETY: any bytes are valid `RuleBanks`. The daemon does write the idle bank and the prefix lengths while this
@@ -101,10 +126,30 @@ pub fn cache() -> &'static Cache {
     unsafe { &*(&raw const CACHE).cast() }
 }
 
+/// The verifier refuses any use of memory that the policy has not made.
+macro_rules! optional {
+    ($($name:ident: $kind:ty = $start:ident),*) => {$(
+        #[inline(always)]
+        pub fn $name() -> &'static $kind {
+            // SAFETY: any bytes are valid, and change only through atomics. The compiler must not go by the stand-in.
+            unsafe { &*(opaque(&raw const $start as usize) as *const $kind) }
+        }
+    )*};
+}
+
+optional!(flows: Flows = FLOWS, clients: Clients = CLIENTS, challenges: Challenges = CHALLENGES);
+
 #[inline(always)]
 pub fn tally(slot: u32) -> Option<&'static mut Tally> {
     // SAFETY: the value is this CPU's own, XDP programs do not nest, and no caller holds it across another's call.
     TALLIES.get_ptr_mut(slot).map(|tally| unsafe { &mut *tally })
+}
+
+#[inline(always)]
+pub fn packet() -> Option<&'static mut Packet> {
+    // SAFETY: zeros are a valid packet. It is this CPU's own, XDP programs do not nest, and no caller holds it across
+    // another's call.
+    PACKET.get_ptr_mut(0).map(|packet| unsafe { &mut *packet })
 }
 
 #[inline(always)]

@@ -43,7 +43,7 @@ pub fn look_up(context: Context, packet: &Packet) -> Socket {
         if packet.protocol == TCP {
             let socket = bpf_skc_lookup_tcp(context, tuple, length, namespace, 0);
             if socket.is_null() {
-                return Socket::Unconnected;
+                return Socket::None;
             }
             let state = (*socket).state;
             core::arch::asm!("goto +0 /* tcp */");
@@ -52,7 +52,7 @@ pub fn look_up(context: Context, packet: &Packet) -> Socket {
         } else {
             let socket = bpf_sk_lookup_udp(context, tuple, length, namespace, 0);
             if socket.is_null() {
-                return Socket::Unconnected;
+                return Socket::None;
             }
             let state = (*socket).state;
             core::arch::asm!("goto +0 /* udp */");

@@ -7,6 +7,7 @@ use crate::{
     Word,
     address::{Client, Keying},
     ban::{filter, recent::RecentBans},
+    layout::Controls,
 };
 
 /// A cached source goes back to its bucket this often, which keeps that from ageing out of the LRU map.
@@ -22,7 +23,7 @@ pub struct CacheKey(pub u64);
 
 impl CacheKey {
     /// The golden ratio twice over, for an IPv4 address and for a /64.
-    const SPREAD: u64 = 0x9e37_79b9_9e37_79b9;
+    pub(crate) const SPREAD: u64 = 0x9e37_79b9_9e37_79b9;
 
     #[inline(always)]
     pub fn of_salted(salted: u64) -> Self {
@@ -47,6 +48,7 @@ pub struct Cache {
     pub leases: [leases::Lease; SLOTS],
     /// What the bans and allow entries make of an address.
     pub statuses: [Memo; SLOTS],
+    pub controls: Controls,
     pub ban_filter: [Word; filter::WORDS],
     pub recent_bans: RecentBans,
     /// Bans that the daemon has removed since it last filled their filter.

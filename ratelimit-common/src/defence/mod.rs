@@ -191,7 +191,7 @@ impl Pressure {
         if overdraft == 0 && is_spent {
             return false;
         }
-        let taken = atomics.draw(&Request { limit, now: now.earliest, cost: 1 }, &budget.word, overdraft);
+        let taken = atomics.draw(&Request { limit, now: now.earliest, cost: 1 }, &budget.word, overdraft as i64);
         // Written only now and then, since every CPU reads this line for every packet.
         if !taken && !is_spent {
             spent_at.set(now.earliest);

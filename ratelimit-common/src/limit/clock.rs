@@ -49,6 +49,11 @@ impl Clock {
         self.at_origin.wrapping_add(self.units_per_ns.times(now.saturating_sub(self.origin_ns)))
     }
 
+    #[inline(always)]
+    pub(super) fn in_a_second(&self) -> u64 {
+        self.units_per_ns.times(1_000_000_000)
+    }
+
     /// A time in which the reading certainly grows by less than `units`.
     #[inline(always)]
     pub(super) fn time_short_of(&self, units: u64) -> u64 {

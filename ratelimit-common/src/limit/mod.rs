@@ -103,6 +103,12 @@ impl Limit {
         self.algorithm == algorithm as u32
     }
 
+    /// The tokens that a token bucket gains in a second.
+    #[inline(always)]
+    pub(crate) fn each_second(&self) -> u64 {
+        self.clock.in_a_second() >> self.fraction_bits
+    }
+
     #[inline(always)]
     pub fn counts_bytes(&self) -> bool {
         self.fraction_bits == BYTE_FRACTION_BITS

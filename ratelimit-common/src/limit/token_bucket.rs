@@ -13,12 +13,12 @@ fn level(limit: &Limit, state: u64, reading: u64) -> i64 {
 
 /// The new state, or the units that are lacking.
 #[inline(always)]
-pub(super) fn advance(limit: &Limit, state: u64, reading: u64, cost: u64, overdraft: u64) -> Result<u64, u64> {
+pub(super) fn advance(limit: &Limit, state: u64, reading: u64, cost: u64, overdraft: i64) -> Result<u64, u64> {
     let (cost, full) = (units(limit, cost), units(limit, limit.capacity));
     let unclamped = reading.wrapping_sub(state);
     let carries = full < 2 * cost && cost <= full && unclamped.wrapping_sub(full) < limit.carry.min(cost);
     let left = if carries { unclamped as i64 } else { level(limit, state, reading) } - cost as i64;
-    let lacking = -left - units(limit, overdraft) as i64;
+    let lacking = -left - (overdraft << limit.fraction_bits);
     if lacking > 0 { Err(lacking as u64) } else { Ok(reading.wrapping_sub(left as u64)) }
 }
 
@@ -35,6 +35,12 @@ pub(super) fn wait(limit: &Limit, lacking: u64) -> Wait {
 #[inline(always)]
 pub fn step(&Request { limit, now, cost }: &Request, state: u64) -> Result<u64, Wait> {
     advance(limit, state, limit.clock.read(now), cost, 0).map_err(|lacking| wait(limit, lacking))
+}
+
+/// Whole tokens, or less than none for a debt.
+#[inline(always)]
+pub(crate) fn balance(limit: &Limit, state: u64, now: u64) -> i64 {
+    level(limit, state, limit.clock.read(now)) >> limit.fraction_bits
 }
 
 pub fn remaining(limit: &Limit, state: u64, now: u64) -> u64 {
@@ -56,7 +62,7 @@ pub(crate) fn spend(atomics: impl Atomics, limit: &Limit, word: &Word, now: u64,
 
 /// The body of [`Atomics::draw`].
 #[inline(always)]
-pub fn draw(atomics: impl Atomics, &Request { limit, now, cost }: &Request, word: &Word, overdraft: u64) -> bool {
+pub fn draw(atomics: impl Atomics, &Request { limit, now, cost }: &Request, word: &Word, overdraft: i64) -> bool {
     let reading = limit.clock.read(now);
     let step = |state| advance(limit, state, reading, cost, overdraft);
     commit(atomics, word, word.get(), units(limit, cost), step).is_ok()

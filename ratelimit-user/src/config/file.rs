@@ -18,6 +18,9 @@ use super::{
 };
 use crate::units::{Amount, OrOff, Period, Rate, Span, Unit};
 
+/// Packets a second. Fewer give too few samples to find a pattern in.
+const MIN_THRESHOLD: f64 = 100.0;
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Keys {
@@ -35,6 +38,12 @@ struct Keys {
     #[serde(alias = "geo_file")]
     geo_files: Many<PathBuf>,
     spare_established: bool,
+    spare_outbound: bool,
+    follow_fragments: bool,
+    auto: bool,
+    attack_threshold: Option<Parsed<Rate>>,
+    reply_rate: Option<Parsed<Rate>>,
+    on_attack: Many<String>,
     #[serde(alias = "ssh_ports")]
     ssh_port: Option<Many<OrOff<u16>>>,
     dry_run: bool,
@@ -109,6 +118,20 @@ impl Config {
         if new_sources.is_some_and(|rate| rate.unit == Unit::Bytes) {
             return Err("new_sources counts packets, not bytes: write a rate such as 100k/s, or off".into());
         }
+        let packet_rate = |key: &str, rate: Option<Rate>, default| match rate.unwrap_or(Rate::per_second(default)) {
+            rate if rate.unit == Unit::Bytes => {
+                Err(format!("{key} counts packets, not bytes: write a rate such as 10k/s"))
+            }
+            rate => Ok(rate),
+        };
+        let attack_threshold =
+            packet_rate("attack_threshold", policy.attack_threshold.or(value(keys.attack_threshold)), 10_000)?;
+        if attack_threshold.each_second() < MIN_THRESHOLD {
+            return Err(format!(
+                "attack_threshold is at least {MIN_THRESHOLD}/s: for less, write a rule with a total_rate"
+            ));
+        }
+        let auto = policy.auto || keys.auto;
         let process = Process {
             instance: instance.clone().or(value(keys.instance)).unwrap_or_default(),
             mode: daemon.mode.or(value(keys.mode)).unwrap_or_default(),
@@ -131,6 +154,12 @@ impl Config {
             deny,
             rules,
             spare_established: policy.spare_established || keys.spare_established,
+            spare_outbound: auto || policy.spare_outbound || keys.spare_outbound,
+            follow_fragments: auto || policy.follow_fragments || keys.follow_fragments,
+            auto,
+            attack_threshold,
+            reply_rate: packet_rate("reply_rate", policy.reply_rate.or(value(keys.reply_rate)), 1_000_000)?,
+            on_attack: keys.on_attack.0,
             ssh_ports: ssh_ports(keys.ssh_port, &policy.ssh_port)?,
             prefix_lengths,
             new_sources,

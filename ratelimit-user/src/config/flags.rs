@@ -38,6 +38,21 @@ pub struct PolicyFlags {
     /// Pass packets of this host's established connections without charging them
     #[arg(long)]
     pub spare_established: bool,
+    /// Pass replies to flows that this host, or a container or guest behind it, began
+    #[arg(long)]
+    pub spare_outbound: bool,
+    /// Match later fragments by the ports of a first fragment that passed
+    #[arg(long)]
+    pub follow_fragments: bool,
+    /// Stop any flood with no rule written; turns on --spare-outbound and --follow-fragments
+    #[arg(long)]
+    pub auto: bool,
+    /// Packets of one kind from strangers, above which they are an attack [default: 10k/s]
+    #[arg(long, value_name = "RATE")]
+    pub attack_threshold: Option<Rate>,
+    /// Budget for all challenges [default: 1M/s]
+    #[arg(long, value_name = "RATE")]
+    pub reply_rate: Option<Rate>,
     /// Pass established connections to this port (repeatable) [default: 22 and wherever sshd listens]
     #[arg(long, value_name = "PORT|none", value_delimiter = ',')]
     pub ssh_port: Vec<OrOff<u16>>,

@@ -44,6 +44,13 @@ pub struct Config {
     pub deny: Addresses,
     pub rules: Vec<Rule>,
     pub spare_established: bool,
+    pub spare_outbound: bool,
+    pub follow_fragments: bool,
+    pub auto: bool,
+    pub attack_threshold: Rate,
+    pub reply_rate: Rate,
+    /// A program and its arguments, or nothing.
+    pub on_attack: Vec<String>,
     /// None means 22 and wherever sshd listens.
     pub ssh_ports: Option<Vec<u16>>,
     /// IPv4, then IPv6.

@@ -8,6 +8,7 @@ mod flags;
 mod geo;
 mod list;
 pub mod list_formats;
+mod match_keys;
 mod merged;
 mod place;
 mod quota;
@@ -21,10 +22,11 @@ pub use self::{
     flags::{DaemonFlags, PolicyFlags},
     geo::{Geo, GeoFile, Stamp},
     list::{Addresses, List, ListName, ListReader},
+    match_keys::{Filter, Numbers, Payload, Protocol, TcpFlags},
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
     place::Place,
     quota::{Algorithm, BanKeys, BanTerms, Quota},
-    rule::{Effect, Limits, Match, PrefixLength, Protocol, Rule, check_name},
+    rule::{Budgets, Challenge, Effect, Limits, Match, PrefixLength, Rule, RuleOrigin, check_name},
     sections::Sections,
     supplied::{ListAction, Supplied},
     values::{Instance, LogLevel, Mode},

@@ -1,18 +1,21 @@
 //! `[[rule]]`: which packets, and what to do with them.
 
-use std::{collections::BTreeSet, fmt, path::PathBuf, str::FromStr};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use clap::ValueEnum;
 use ratelimit_common::{
     ban,
+    decide::MAX_EXTRA_RULES,
     limit::sliding_log::MAX_RING,
     packet::{ICMP, ICMPV6, SCTP, TCP, UDP},
+    pattern::Pattern,
 };
 use serde::Deserialize;
 
 use super::{
     document::Document,
     list::{Addresses, ListReader},
+    match_keys::{Filter, Numbers, Payload, Payloads, Protocol, TcpFlags},
     place::{Asn, Country, PlaceFilter, Places},
     quota::{Algorithm, BanKeys, BanTerms, Quota},
     values::{Many, Parsed, spelt_as_flag, value},
@@ -28,6 +31,20 @@ pub struct Rule {
     pub matches: Match,
     pub effect: Effect,
     pub dry_run: bool,
+    /// Strangers must get past it as well as their first rule.
+    pub extra: bool,
+    pub origin: RuleOrigin,
+    /// When it ends, on the kernel's clock.
+    pub until: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RuleOrigin {
+    Config,
+    /// By `rule add`.
+    Added,
+    /// The program matches it by this, and not by the tables.
+    Automatic(Box<Pattern>),
 }
 
 /// None matches anything.
@@ -41,6 +58,13 @@ pub struct Match {
     pub syn: Option<bool>,
     pub fragments: Option<bool>,
     pub established: Option<bool>,
+    /// Later fragments that have not been given their first one's ports.
+    pub orphans: Option<bool>,
+    pub length: Filter<Numbers<65535>>,
+    pub ttl: Filter<Numbers<255>>,
+    pub tcp_flags: Filter<TcpFlags>,
+    pub icmp_types: Filter<Numbers<255>>,
+    pub payload: Filter<Payload>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,79 +72,84 @@ pub enum Effect {
     Pass,
     Drop,
     Limit(Limits),
+    /// No rate for each source.
+    Budget(Budgets),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limits {
     pub quota: Quota,
     pub prefix_lengths: [u8; 2],
-    pub subnet_rate: Option<Rate>,
-    pub total_rate: Option<Rate>,
+    pub budgets: Budgets,
     pub ban: Option<BanTerms>,
     pub shared: bool,
+}
+
+/// What a rule's sources share.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Budgets {
+    pub subnet_rate: Option<Rate>,
+    pub destination_rate: Option<Rate>,
+    pub total_rate: Option<Rate>,
+    pub challenge: Option<Challenge>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Challenge {
+    pub proven_total_rate: Option<Rate>,
+    pub admit_retries: bool,
 }
 
 impl Rule {
     pub fn limits(&self) -> Option<&Limits> {
         if let Effect::Limit(limits) = &self.effect { Some(limits) } else { None }
     }
+
+    /// All off for a rule with an action.
+    pub fn budgets(&self) -> Budgets {
+        match self.effect {
+            Effect::Limit(Limits { budgets, .. }) | Effect::Budget(budgets) => budgets,
+            Effect::Pass | Effect::Drop => Budgets::default(),
+        }
+    }
+
+    pub fn is_automatic(&self) -> bool {
+        matches!(self.origin, RuleOrigin::Automatic(_))
+    }
 }
 
-impl Limits {
-    pub fn check(self) -> Result<Self, String> {
-        self.quota.check(MAX_RING as u64)?;
-        for (key, rate) in [("subnet_rate", self.subnet_rate), ("total_rate", self.total_rate)] {
-            if let Some(rate) = rate {
-                Quota { cost: self.quota.cost, ..Quota::of(rate) }.check(0).map_err(|why| format!("{key}: {why}"))?;
-            }
-        }
-        if self.shared && !self.quota.algorithm.has_burst() {
-            return Err(format!("{} cannot be shared, as it keeps no debt: use token-bucket", self.quota.algorithm));
+impl Budgets {
+    /// Whether every packet that passes draws on one.
+    pub fn are_on(&self) -> bool {
+        self.subnet_rate.or(self.destination_rate).or(self.total_rate).is_some()
+    }
+
+    pub fn proven_total_rate(&self) -> Option<Rate> {
+        self.challenge?.proven_total_rate
+    }
+
+    pub fn check(self, cost: u32) -> Result<Self, String> {
+        let rates = [
+            ("subnet_rate", self.subnet_rate),
+            ("destination_rate", self.destination_rate),
+            ("total_rate", self.total_rate),
+            ("proven_total_rate", self.proven_total_rate()),
+        ];
+        for (key, rate) in rates.into_iter().filter_map(|(key, rate)| Some((key, rate?))) {
+            Quota { cost, ..Quota::of(rate) }.check(0).map_err(|why| format!("{key}: {why}"))?;
         }
         Ok(self)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    /// Both versions.
-    Icmp,
-    Number(u8),
-}
-
-impl Protocol {
-    const NAMES: [(&str, u32); 7] =
-        [("tcp", TCP), ("udp", UDP), ("sctp", SCTP), ("icmpv6", ICMPV6), ("gre", 47), ("esp", 50), ("igmp", 2)];
-
-    pub fn includes(self, protocol: u32) -> bool {
-        match self {
-            Self::Icmp => matches!(protocol, ICMP | ICMPV6),
-            Self::Number(number) => protocol == u32::from(number),
+impl Limits {
+    pub fn check(self) -> Result<Self, String> {
+        self.quota.check(MAX_RING as u64)?;
+        self.budgets.check(self.quota.cost)?;
+        if self.shared && !self.quota.algorithm.has_burst() {
+            return Err(format!("{} cannot be shared, as it keeps no debt: use token-bucket", self.quota.algorithm));
         }
-    }
-}
-
-impl FromStr for Protocol {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let name = text.trim().to_ascii_lowercase();
-        let named = Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, number)| number as u8);
-        match named.or(name.parse().ok()) {
-            Some(number) => Ok(Self::Number(number)),
-            None if name == "icmp" => Ok(Self::Icmp),
-            None => Err(format!("{} is not tcp, udp, icmp or a protocol number up to 255", excerpt(text))),
-        }
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self::Number(number) = *self else { return f.write_str("ICMP") };
-        match Self::NAMES.iter().find(|&&(_, known)| known == u32::from(number)) {
-            Some((name, _)) => f.write_str(&name.to_uppercase()),
-            None => write!(f, "protocol {number}"),
-        }
+        Ok(self)
     }
 }
 
@@ -171,6 +200,17 @@ pub struct RuleKeys {
     syn: Option<bool>,
     fragments: Option<bool>,
     established: Option<bool>,
+    orphans: Option<bool>,
+    length: Option<Many<Numbers<65535>>>,
+    not_length: Option<Many<Numbers<65535>>>,
+    ttl: Option<Many<Numbers<255>>>,
+    not_ttl: Option<Many<Numbers<255>>>,
+    tcp_flags: Option<Many<TcpFlags>>,
+    not_tcp_flags: Option<Many<TcpFlags>>,
+    icmp_types: Option<Many<Numbers<255>>>,
+    not_icmp_types: Option<Many<Numbers<255>>>,
+    payload: Option<Payloads>,
+    not_payload: Option<Payloads>,
     action: Option<Parsed<Action>>,
     rate: Option<Parsed<Rate>>,
     burst: Option<Parsed<Amount>>,
@@ -178,11 +218,16 @@ pub struct RuleKeys {
     cost: Option<u32>,
     subnet_rate: Option<Parsed<Rate>>,
     total_rate: Option<Parsed<Rate>>,
+    destination_rate: Option<Parsed<Rate>>,
+    challenge: bool,
+    proven_total_rate: Option<Parsed<Rate>>,
+    admit_retries: bool,
     ban: Option<BanKeys>,
     ipv4_prefix: Option<PrefixLength<32>>,
     ipv6_prefix: Option<PrefixLength<128>>,
     shared: Option<bool>,
     dry_run: bool,
+    extra: bool,
 }
 
 /// A rule's keys, with their offset in the file unless flags made the rule.
@@ -213,6 +258,9 @@ pub fn check_all(
             return Err(format!("{context}an earlier rule has the same name"));
         }
         checked.push(keys.check(lengths, document, lists).map_err(|why| context + &why)?);
+    }
+    if checked.iter().filter(|rule| rule.extra).count() > MAX_EXTRA_RULES {
+        return Err(format!("at most {MAX_EXTRA_RULES} rules may have extra = true"));
     }
     for family in 0..2 {
         let banning = checked.iter().filter_map(Rule::limits).filter(|limits| limits.ban.is_some());
@@ -266,6 +314,12 @@ impl RuleKeys {
             syn: self.syn,
             fragments: self.fragments,
             established: self.established,
+            orphans: self.orphans,
+            length: Filter::of(self.length, self.not_length),
+            ttl: Filter::of(self.ttl, self.not_ttl),
+            tcp_flags: Filter::of(self.tcp_flags, self.not_tcp_flags),
+            icmp_types: Filter::of(self.icmp_types, self.not_icmp_types),
+            payload: Filter::of(self.payload.map(|list| list.0), self.not_payload.map(|list| list.0)),
         };
         let allows = |wanted: &[u32]| {
             matches
@@ -279,7 +333,25 @@ impl RuleKeys {
         if matches.syn == Some(true) && !allows(&[TCP]) {
             return Err("only TCP has a SYN".into());
         }
-        Ok(Rule { name: self.name, matches, effect, dry_run: self.dry_run })
+        let misfits = [
+            (matches.tcp_flags.is_given() && !allows(&[TCP]), "only TCP has tcp_flags"),
+            (matches.icmp_types.is_given() && !allows(&[ICMP, ICMPV6]), "only ICMP has icmp_types"),
+            (matches.payload.is_given() && !allows(&[TCP, UDP]), "only TCP and UDP have a payload to match"),
+            (self.challenge && !allows(&[TCP, UDP]), "only a TCP SYN or a DNS query over UDP can be challenged"),
+            (
+                self.extra && effect == Effect::Pass,
+                "an extra rule can only refuse more: remove extra, to let these packets pass",
+            ),
+            (
+                self.extra && matches.established == Some(true),
+                "an extra rule sees only strangers, and no established packet",
+            ),
+        ];
+        if let Some((_, why)) = misfits.into_iter().find(|(is_wrong, _)| *is_wrong) {
+            return Err(why.into());
+        }
+        let (dry_run, extra) = (self.dry_run, self.extra);
+        Ok(Rule { name: self.name, matches, effect, dry_run, extra, origin: RuleOrigin::Config, until: None })
     }
 
     fn effect(&self, [v4, v6]: [u8; 2]) -> Result<Effect, String> {
@@ -288,17 +360,36 @@ impl RuleKeys {
             ("algorithm", self.algorithm.is_some()),
             ("cost", self.cost.is_some()),
             ("subnet_rate", self.subnet_rate.is_some()),
-            ("total_rate", self.total_rate.is_some()),
             ("ban", self.ban.is_some()),
             ("ipv4_prefix", self.ipv4_prefix.is_some()),
             ("ipv6_prefix", self.ipv6_prefix.is_some()),
             ("shared", self.shared.is_some()),
         ];
+        let challenge =
+            Challenge { proven_total_rate: value(self.proven_total_rate), admit_retries: self.admit_retries };
+        if challenge.proven_total_rate.is_some() && !self.challenge {
+            return Err("proven_total_rate needs challenge = true".into());
+        }
+        if challenge.admit_retries && challenge.proven_total_rate.is_none() {
+            return Err(
+                "admit_retries needs a proven_total_rate, or a forger who repeats each SYN would have no limit".into(),
+            );
+        }
+        let budgets = Budgets {
+            subnet_rate: value(self.subnet_rate),
+            destination_rate: value(self.destination_rate),
+            total_rate: value(self.total_rate),
+            challenge: self.challenge.then_some(challenge),
+        };
         let rate = match (value(self.action), value(self.rate), of_a_rate.iter().find(|(_, given)| *given)) {
             (None, Some(rate), _) => rate,
             (Some(_), Some(_), _) => return Err("it has both an action and a rate: keep one".into()),
             (_, None, Some((key, _))) => return Err(format!("{key} needs a rate: add --rate, or `rate` in the rule")),
+            (None, None, None) if budgets.are_on() => return budgets.check(1).map(Effect::Budget),
             (None, None, None) => return Err("it needs a rate, or action = \"pass\" or \"drop\"".into()),
+            (Some(_), ..) if budgets != Budgets::default() => {
+                return Err("it has both an action and a shared budget or a challenge: keep one".into());
+            }
             (Some(Action::Pass), ..) => return Ok(Effect::Pass),
             (Some(Action::Drop), ..) => return Ok(Effect::Drop),
         };
@@ -306,8 +397,7 @@ impl RuleKeys {
         let limits = Limits {
             quota: Quota { rate, burst: value(self.burst), algorithm, cost: self.cost.unwrap_or(1) },
             prefix_lengths: [self.ipv4_prefix.map_or(v4, u8::from), self.ipv6_prefix.map_or(v6, u8::from)],
-            subnet_rate: value(self.subnet_rate),
-            total_rate: value(self.total_rate),
+            budgets,
             ban: self.ban.map(BanKeys::check).transpose()?,
             shared: self.shared.unwrap_or(false),
         };

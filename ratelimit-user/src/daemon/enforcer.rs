@@ -85,6 +85,9 @@ impl Enforcer {
         if let Some(limiter) = &mut self.limiter {
             let search = || if find_ssh { kernel::ssh::ports() } else { ssh_ports };
             ssh_ports = settings.config().ssh_ports.clone().unwrap_or_else(search);
+            if find_ssh {
+                limiter.look_at_host(&settings.policy, &ssh_ports)?;
+            }
             let enforced = limiter.enforce(&settings.policy, &ssh_ports);
             kernel::release_free_memory();
             enforced?;
@@ -161,7 +164,7 @@ impl Worker for Enforcer {
         let Some(limiter) = &mut self.limiter else { return };
         limiter.log_diagnostics();
         let is_due = self.looked_around.elapsed() >= LOOK_AROUND_EVERY;
-        if limiter.restore_links() | (is_due && limiter.restore_pins()) {
+        if limiter.restore_links() | (is_due && (limiter.restore_egress() | limiter.restore_pins())) {
             Arc::make_mut(&mut self.in_force).limiter = Some(limiter.handle());
         }
         if self.interfaces_changed.swap(false, Relaxed) || is_due {

@@ -103,10 +103,10 @@ fn budgets(limiter: &Handle, limits: &Limits, record: &layout::Rule, ip: IpAddr)
         lines.push("it is not tracked and the flood defence is active, so its first packet may be dropped".into());
     }
     let mut meters = vec![(bucket.to_string(), &record.limit, own.unwrap_or_else(|| Meter::fresh(&record.limit)))];
-    if limits.subnet_rate.is_some() {
+    if limits.budgets.subnet_rate.is_some() {
         meters.push(("its subnet".into(), &record.subnet, limiter.subnet_meter(record, ip)?));
     }
-    if limits.total_rate.is_some() {
+    if limits.budgets.total_rate.is_some() {
         meters.push(("all sources".into(), &record.total, limiter.total_meter(record)));
     }
 

@@ -75,8 +75,8 @@ impl Settings {
             _ if config.interfaces.is_empty() => {
                 "there is no interface to protect: give one, as in `--iface eth0 --rate 100/m`".into()
             }
-            None if config.deny.entries() == 0 && config.path.is_none() => {
-                "there is nothing to limit: give --rate, as in `--rate 100/m`, or --deny or --config".into()
+            None if !config.auto && config.deny.entries() == 0 && config.path.is_none() => {
+                "there is nothing to limit: give --rate, as in `--rate 100/m`, or --auto, --deny or --config".into()
             }
             _ => return Ok(()),
         };

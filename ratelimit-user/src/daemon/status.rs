@@ -100,7 +100,7 @@ pub fn counters(limiter: &Handle, policy: &Policy) -> Result<Vec<Counter>> {
         let reasons: &[Reason] = match rule.effect {
             Effect::Pass => &[Reason::PassAction],
             Effect::Drop => &[Reason::DropAction],
-            Effect::Limit(_) => &[Reason::WithinLimit, Reason::OverLimit],
+            Effect::Limit(_) | Effect::Budget(_) => &[Reason::WithinLimit, Reason::OverLimit],
         };
         let dry_run = rule.dry_run || policy.config.process.dry_run;
         usual.extend(reasons.iter().map(|&reason| Verdict::new(reason, record.slot, dry_run)));
@@ -141,8 +141,8 @@ fn rule(rule: &Rule, largest_packet: u32, counters: &[Counter]) -> snapshot::Rul
         rate: limits.map(|limits| limits.quota.rate),
         burst: limits.map(|limits| limits.quota.capacity(largest_packet)),
         algorithm: limits.map(|limits| limits.quota.algorithm),
-        subnet_rate: limits.and_then(|limits| limits.subnet_rate),
-        total_rate: limits.and_then(|limits| limits.total_rate),
+        subnet_rate: limits.and_then(|limits| limits.budgets.subnet_rate),
+        total_rate: limits.and_then(|limits| limits.budgets.total_rate),
         dry_run: rule.dry_run,
         packets: totals(counters.iter().filter(|counter| counter.rule == rule.name)).0,
         gate: None,

@@ -1,15 +1,21 @@
 //! A policy's way into the kernel: through the maps alone if it can, or else as new programs.
 
-use std::sync::Arc;
+use std::{
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use ratelimit_common::{
-    layout::{Features, ProgramConfig, RuleBanks},
+    Local,
+    flows::Flows,
+    layout::{Features, Interface, ProgramConfig, RuleBanks},
     tables::Row,
 };
 
 use super::{
     automatic_bans::AutomaticBans,
+    clock, connections,
     map::{self, Kind, Map},
     maps::Maps,
     program::Program,
@@ -28,17 +34,50 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn load(&self, raw_ip: bool, tallies: &Tallies, debug: bool) -> Result<Program> {
-        let mut config = self.config;
+    fn config_for(&self, interface: Interface, raw_ip: bool) -> ProgramConfig {
+        let mut config = ProgramConfig { interface, ..self.config };
         config.features.set(Features::RAW_IP, raw_ip);
-        config.is_plain = config.features.are_plain().into();
-        let own = [("ROWS", self.rows.fd()), (".bss.rules", self.rules.map.fd()), ("TALLIES", tallies.current.fd())];
-        Program::load(&config, self.maps.all().map(|(_, name, fd)| (name, fd)).into_iter().chain(own), debug)
+        config
+    }
+
+    fn shared_maps(&self) -> impl Iterator<Item = (&str, BorrowedFd<'_>)> {
+        let own = [
+            ("ROWS", self.rows.fd()),
+            (".bss.rules", self.rules.map.fd()),
+            ("SAMPLES", self.maps.samples.fd()),
+            ("CAPTURES", self.maps.captures.fd()),
+        ];
+        self.maps.all().map(|(_, name, fd)| (name, fd)).into_iter().chain(own)
+    }
+
+    pub fn load(&self, interface: Interface, raw_ip: bool, tallies: &Tallies, debug: bool) -> Result<Program> {
+        Program::load(
+            &self.config_for(interface, raw_ip),
+            self.shared_maps().chain([("TALLIES", tallies.current.fd())]),
+            debug,
+        )
+    }
+
+    pub fn load_egress(&self, raw_ip: bool, debug: bool) -> Result<OwnedFd> {
+        Program::load_egress(&self.config_for(Interface::default(), raw_ip), self.shared_maps(), debug)
+    }
+
+    /// Records the flows that began before the egress program was there to see it.
+    pub fn adopt_flows(&self) -> Result<()> {
+        if let Some(flows) = Maps::start_of::<Flows>(&self.maps.flows)? {
+            let now = clock::now();
+            for (flow, direction) in connections::all() {
+                flows.adopt(Local, &self.config.flow_keying, flow, direction, now);
+            }
+        }
+        Ok(())
     }
 
     fn publish(&mut self, slots: &RuleSlots) {
         let lengths = |slot| slots.record(slot).filter(|rule| rule.limit.capacity != 0).map(|rule| rule.prefix_lengths);
-        self.rules.publish(&slots.records, |slot| lengths(slot).unwrap_or(self.config.prefix_lengths));
+        self.rules.publish(&slots.records, slots.automatic_until(), |slot| {
+            lengths(slot).unwrap_or(self.config.prefix_lengths)
+        });
     }
 }
 
@@ -67,10 +106,10 @@ impl DataPath {
     pub fn stage(&self, policy: &Policy, config: ProgramConfig) -> Result<Option<Generation>> {
         let same =
             self.running.as_ref().is_some_and(|running| running.config == config && running.tables == policy.tables);
-        if same && self.maps.have(policy.sizes())? {
+        if same && self.maps.have(policy.sizes(), config.features)? {
             return Ok(None);
         }
-        let maps = self.maps.resized(policy.sizes())?;
+        let maps = self.maps.resized(policy.sizes(), config.features)?;
         let rows =
             Map::new(map::create("rows", Kind::Array.shape(4, size_of::<Row>(), policy.tables.rows.len() as u32))?);
         rows.fill(&policy.tables.rows)?;
@@ -93,7 +132,7 @@ impl DataPath {
                 tallies.clone().try_for_each(|tallies| tallies.reset(record.slot))?;
             }
             if self.slots.record(record.slot).is_none_or(|old| !record.total.can_follow(&old.total)) {
-                self.maps.state.totals[slot].word.set(0);
+                self.maps.state.totals[slot].reset();
             }
         }
         if let Some(next) = &mut next {

@@ -1,15 +1,19 @@
 //! The maps and links of the policy in force. Any thread can use one, also while the next policy is being loaded.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use ratelimit_common::{
     Verdict,
-    layout::{NO_RULE_SLOT, State},
+    address::Client,
+    budgets::Regulars,
+    challenge::Challenges,
+    flows::Table,
+    layout::{Controls, NO_RULE_SLOT, Rule, State},
     tally::Count,
 };
 
-use super::{link::LinkStatus, maps::Maps, pins::Pins, tallies::Tallies};
+use super::{clock, link::LinkStatus, maps::Maps, pins::Pins, tallies::Tallies};
 use crate::{observe, policy::RuleSlots};
 
 #[derive(Clone)]
@@ -20,6 +24,10 @@ pub struct Handle {
     /// With the names that it should have. None if the limiter could not be pinned.
     pub(super) pins: Option<(Pins, Vec<String>)>,
     pub(super) largest_packet: u32,
+    /// Why the policy runs without the egress program that it would use.
+    pub no_egress: Option<String>,
+    /// Whether the policy may send challenges.
+    pub can_reply: bool,
 }
 
 impl Handle {
@@ -37,6 +45,31 @@ impl Handle {
 
     pub fn state(&self) -> &State {
         &self.maps.state
+    }
+
+    pub fn controls(&self) -> &Controls {
+        &self.maps.cache.controls
+    }
+
+    /// The flows that this host and its guests have begun. None without the egress program.
+    pub fn outbound_flows(&self) -> Result<Option<usize>> {
+        Ok(Maps::start_of::<Table>(&self.maps.flows)?.map(|table| table.count(clock::now())))
+    }
+
+    pub fn has_flows(&self) -> bool {
+        self.maps.flows.width() > 1
+    }
+
+    /// For how long a source has been served, in nanoseconds, or zero. None if the policy keeps no regulars.
+    pub fn served_for(&self, ip: IpAddr) -> Result<Option<u64>> {
+        let key = Client::from(ip).key(&self.slots.client_keying());
+        Ok(Maps::start_of::<Regulars>(&self.maps.clients)?.map(|regulars| regulars.age(key, clock::now())))
+    }
+
+    /// Whether a source has passed a challenge of this rule.
+    pub fn has_proven(&self, rule: &Rule, ip: IpAddr) -> Result<bool> {
+        let challenges = Maps::start_of::<Challenges>(&self.maps.challenges)?;
+        Ok(challenges.is_some_and(|challenges| challenges.has_proven(Client::from(ip).key(&rule.keying))))
     }
 
     pub fn interfaces(&self) -> Vec<observe::Interface> {

@@ -3,13 +3,15 @@
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
+use ratelimit_common::layout::{self, Features};
 use tracing::{info, warn};
 
 use super::{
     attachments::{Attachment, Attachments},
     automatic_bans::AutomaticBans,
-    clock,
-    data_path::DataPath,
+    clock, connections,
+    data_path::{DataPath, Generation},
+    egress::{Egresses, NoEgress},
     handle::Handle,
     link::Link,
     manual_entries::ManualEntries,
@@ -39,6 +41,13 @@ pub struct Limiter {
     pinned: bool,
     path: DataPath,
     attachments: Attachments,
+    egresses: Egresses,
+    /// Why a policy that can do without the egress program does.
+    no_egress: Option<String>,
+    /// Whether the SSH server is bound to a device that XDP cannot find its sockets by.
+    ssh_is_bound: bool,
+    /// Of all link addresses, which a program that replies has built in.
+    macs: Option<u64>,
     largest_packet: u32,
     /// Whether the pins were those of a dry run. None if there were none.
     pub inherited_dry_run: Option<bool>,
@@ -66,12 +75,13 @@ impl Limiter {
         let slots = manifest.map_or_else(RuleSlots::default, |manifest| manifest.slots);
         let path = DataPath::new(Maps::open(pins.as_ref())?, slots);
 
-        let mut attachments = Vec::new();
+        let (mut attachments, mut egresses) = (Vec::new(), Egresses::default());
         if let Some(pins) = &pins {
             let attachment = |name: String, link| {
                 anyhow::Ok(Attachment { tallies: Tallies::open(Some(pins), &name)?, name, link, refusal: None })
             };
             pins.finish_renaming()?;
+            egresses = Egresses::inherit(pins, &network::interfaces()?)?;
             for name in pins.interfaces()? {
                 attachments.push(attachment(name, None)?);
             }
@@ -90,6 +100,10 @@ impl Limiter {
             pinned: false,
             path,
             attachments: Attachments(attachments),
+            egresses,
+            no_egress: None,
+            ssh_is_bound: false,
+            macs: None,
             largest_packet: 0,
             inherited_dry_run,
         })
@@ -97,6 +111,30 @@ impl Limiter {
 
     /// Puts a policy in force on its interfaces, or fails and leaves the old one whole.
     pub fn enforce(&mut self, policy: &Policy, ssh_ports: &[u16]) -> Result<()> {
+        let watched = self.egresses.indexes();
+        let has_flows =
+            policy.needs_flows() || (self.no_egress.is_none() && (policy.wants_flows() || self.ssh_is_bound));
+        let Err(error) = self.enforce_with(policy, ssh_ports, has_flows) else { return Ok(()) };
+        self.egresses.keep_only(&watched);
+        if policy.needs_flows() || !error.is::<NoEgress>() {
+            return Err(error);
+        }
+        warn!(
+            "only this host's own sockets count as established, and not its guests' or its unconnected ones: {error:#}"
+        );
+        self.no_egress = Some(format!("{error:#}"));
+        self.enforce_with(policy, ssh_ports, false)
+    }
+
+    /// Looks again at what the next `enforce` goes by, and what is too slow to ask at every change.
+    pub fn look_at_host(&mut self, policy: &Policy, ssh_ports: &[u16]) -> Result<()> {
+        let is_named = |each: &&Interface| policy.config.interfaces.iter().any(|name| each.is_called(name));
+        let indexes = Vec::from_iter(network::interfaces()?.iter().filter(is_named).map(|each| each.index));
+        (self.ssh_is_bound, self.no_egress) = (connections::is_bound_elsewhere(ssh_ports, &indexes), None);
+        Ok(())
+    }
+
+    fn enforce_with(&mut self, policy: &Policy, ssh_ports: &[u16], has_flows: bool) -> Result<()> {
         let (names, present) = (&policy.config.interfaces, network::interfaces()?);
         let mut steps = self.attachments.steps(&policy.config, &present, self.path.running.is_some())?;
         let largest_packet = largest_mtu(present.iter().filter(|each| names.iter().any(|name| each.is_called(name))));
@@ -105,14 +143,29 @@ impl Limiter {
             largest_packet,
             tick_ns: clock::tick_ns(),
             deadline: self.setup.deadline,
+            has_flows,
         };
-        let next = self.path.stage(policy, policy.program_config(&site, self.path.slots.secret))?;
+        let mut config = policy.program_config(&site, self.path.slots.secret);
+        let macs = config
+            .features
+            .has(Features::REPLIES)
+            .then(|| macs(steps.iter().filter_map(|step| step.interface.as_ref())));
+        config.interface.mac = macs.unwrap_or(0);
+        let next = self.path.stage(policy, config)?;
 
         let generation = next.as_ref().or(self.path.running.as_ref()).context("no program is staged")?;
+        let watched = self.egresses.indexes();
         for step in steps.iter_mut().filter(|step| next.is_some() || step.linked.is_none()) {
-            if let Some(interface) = &step.interface {
-                step.program = Some(generation.load(interface.is_raw_ip()?, &step.tallies, self.setup.debug)?);
+            let Some(interface @ &Interface { mac, index, .. }) = step.interface.as_ref() else { continue };
+            let (raw_ip, debug) = (interface.is_raw_ip()?, self.setup.debug);
+            step.program =
+                Some(generation.load(layout::Interface { mac, index, padding: 0 }, raw_ip, &step.tallies, debug)?);
+            if has_flows {
+                self.egresses.put(interface, generation.load_egress(raw_ip, debug))?;
             }
+        }
+        if self.egresses.indexes() != watched {
+            generation.adopt_flows()?;
         }
         self.path.bans.make_room_for(policy)?;
         let revise = |slots: &RuleSlots| slots.revised(policy, largest_packet, clock::now());
@@ -132,7 +185,9 @@ impl Limiter {
 
         self.path.commit(primed, clock::now);
         self.path.bans.keep_room_only_for(policy);
-        self.largest_packet = largest_packet;
+        (self.largest_packet, self.macs) = (largest_packet, macs);
+        let attached = steps.iter().filter_map(|step| step.interface.as_ref()).filter(|_| has_flows);
+        self.egresses.keep_only(&Vec::from_iter(attached.map(|interface| interface.index)));
         self.attachments.adopt(steps, first);
         self.try_to_pin();
         Ok(())
@@ -155,6 +210,17 @@ impl Limiter {
             }
         }
         if restored {
+            self.try_to_pin();
+        }
+        restored
+    }
+
+    /// As `restore_links`, for the egress programs. It asks the kernel more, and so is for less often.
+    pub fn restore_egress(&mut self) -> bool {
+        let restored = self.egresses.restore();
+        if restored {
+            warn!("another program detached the limiter's egress program, and it is attached again");
+            let _ = self.path.running.as_ref().map(Generation::adopt_flows);
             self.try_to_pin();
         }
         restored
@@ -185,7 +251,7 @@ impl Limiter {
         let own = self.attachments.0.iter().flat_map(|Attachment { name, tallies, link, .. }| {
             tallies.pin_names(name).chain(link.iter().flat_map(Link::pin_names))
         });
-        shared.chain(own).collect()
+        shared.chain(own).chain(self.egresses.pins().map(|(name, _)| name)).collect()
     }
 
     fn put_manifest(&self, pins: &Pins, slots: &RuleSlots) -> Result<()> {
@@ -197,6 +263,7 @@ impl Limiter {
         let Some(pins) = &self.pins else { return Ok(()) };
         self.put_manifest(pins, &self.path.slots)?;
         self.path.maps.all().into_iter().try_for_each(|(name, _, fd)| pins.put(name, fd))?;
+        self.egresses.pins().try_for_each(|(name, fd)| pins.put(&name, fd.as_fd()))?;
         for Attachment { name, tallies, link, .. } in &self.attachments.0 {
             tallies.pin(pins, name)?;
             link.iter().try_for_each(|link| link.pin(pins))?;
@@ -212,17 +279,22 @@ impl Limiter {
         self.attachments.0.iter().try_for_each(|attachment| attachment.tallies.pin(pins, &attachment.name))
     }
 
-    /// Whether an interface has gone, come back or changed its MTU since `enforce`.
+    /// Whether an interface has gone, come back or changed its MTU or address since `enforce`.
     pub fn is_outdated(&self) -> Result<bool> {
         let present = network::interfaces()?;
         let find = |attachment: &Attachment| present.iter().find(|interface| interface.is_called(&attachment.name));
         let settled = self.attachments.0.iter().all(|attachment| attachment.is_settled(find(attachment)));
-        Ok(!settled || largest_mtu(self.attachments.0.iter().filter_map(find)) != self.largest_packet)
+        let interfaces = || self.attachments.0.iter().filter_map(find);
+        let attached = self.attachments.0.iter().filter(|each| each.link.is_some()).filter_map(find);
+        Ok(!settled
+            || largest_mtu(interfaces()) != self.largest_packet
+            || self.macs.is_some_and(|old| old != macs(attached)))
     }
 
     /// The counters can still be read afterwards.
     pub fn detach(&mut self) -> Result<()> {
         self.attachments.0.iter_mut().filter_map(|attachment| attachment.link.take()).for_each(|link| link.detach());
+        self.egresses.keep_only(&[]);
         self.pins.as_ref().map(Pins::remove_all).transpose().context("cannot remove the pins")?;
         Ok(())
     }
@@ -237,6 +309,8 @@ impl Limiter {
             interfaces: self.attachments.0.iter().map(interface).collect(),
             pins: self.pins.clone().filter(|_| self.pinned).map(|pins| (pins, self.pin_names())),
             largest_packet: self.largest_packet,
+            no_egress: self.no_egress.clone(),
+            can_reply: self.macs.is_some(),
         }
     }
 
@@ -259,4 +333,8 @@ impl Limiter {
 
 fn largest_mtu<'a>(interfaces: impl Iterator<Item = &'a Interface>) -> u32 {
     interfaces.map(|interface| interface.mtu).max().unwrap_or(1500)
+}
+
+fn macs<'a>(interfaces: impl Iterator<Item = &'a Interface>) -> u64 {
+    interfaces.fold(0, |all: u64, interface| all.rotate_left(7) ^ interface.mac)
 }

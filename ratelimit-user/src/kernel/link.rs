@@ -141,7 +141,9 @@ pub fn ensure_free(interface: &Interface) -> Result<()> {
     let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
     let program = info.as_ref().and_then(ProgramInfo::name_as_str);
     let way_out = match (program, mode) {
-        (Some("ratelimit"), _) => "stop the ratelimit-user that runs unpinned or in a container".into(),
+        (Some(program), _) if program.starts_with("ratelimit") => {
+            "stop the ratelimit-user that runs unpinned or in a container".into()
+        }
         (_, Mode::Generic) => format!("stop its owner, or run `ip link set dev {name} xdpgeneric off`"),
         _ => format!("stop its owner, or run `ip link set dev {name} xdp off`"),
     };

@@ -20,6 +20,8 @@ pub enum Kind {
     Hash,
     LruHash,
     PrefixTrie,
+    /// Its entries are bytes.
+    Ring,
 }
 
 impl Kind {
@@ -29,6 +31,7 @@ impl Kind {
             Self::Mappable => (bpf_map_type::BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE),
             Self::PerCpuArray => (bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY, 0),
             Self::Hash => (bpf_map_type::BPF_MAP_TYPE_HASH, BPF_F_NO_PREALLOC),
+            Self::Ring => (bpf_map_type::BPF_MAP_TYPE_RINGBUF, 0),
             Self::LruHash => (bpf_map_type::BPF_MAP_TYPE_LRU_HASH, 0),
             Self::PrefixTrie => (bpf_map_type::BPF_MAP_TYPE_LPM_TRIE, BPF_F_NO_PREALLOC),
         };

@@ -3,13 +3,15 @@
 use std::{os::fd::BorrowedFd, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use ratelimit_common::{
     address::Source,
     ban::{Ban, MAX_BANS, Override, OverrideKey},
     cache::Cache,
+    challenge::Challenges,
     defence::{Memory, known},
-    layout::{ProgramConfig, State},
+    flows::Flows,
+    layout::{Clients, Features, ProgramConfig, State},
     limit::{Bucket, sliding_log},
 };
 
@@ -35,6 +37,13 @@ pub struct Maps {
     pub cache: Arc<Mapped<Cache>>,
     /// One value, laid out as [`Memory`] says.
     pub defence: Map<u32, u64>,
+    /// These three are as small as can be unless the program's features need them.
+    pub flows: Map<u32, u64>,
+    pub clients: Map<u32, u64>,
+    pub challenges: Map<u32, u64>,
+    /// These two are the daemon's own, and not pinned.
+    pub samples: Map<u32, u8>,
+    pub captures: Map<u32, u8>,
     pub bans: Map<Source, Ban>,
     pub manual_entries: Map<OverrideKey, Override>,
     pub offenders: Map<Source, u64>,
@@ -52,7 +61,11 @@ fn open(pins: Option<&Pins>, name: &str, shape: Shape, sized: bool) -> Result<Ra
     let found = map.shape();
     let ring =
         (found.value as usize / 8).checked_sub(Bucket::WORDS).filter(|ring| ring.is_power_of_two() && name == "logs");
-    let value = if ring.is_some() || name == "defence" { found.value } else { shape.value };
+    let value = if ring.is_some() || ["defence", "flows", "clients", "challenges"].contains(&name) {
+        found.value
+    } else {
+        shape.value
+    };
     let expected = if sized { Shape { entries: found.entries, value, ..shape } } else { shape };
     ensure!(found == expected, pins.unknown(&format!("{name} is a map of another shape")));
     Ok(map)
@@ -62,8 +75,9 @@ pub fn plain<K: Pod, V: Pod>(pins: Option<&Pins>, name: &str, kind: Kind, entrie
     open(pins, name, kind.shape(size_of::<K>(), size_of::<V>(), entries), false).map(Map::new)
 }
 
-/// The shapes of the buckets, the logs and the defence's memory.
-fn shapes(sizes: Sizes) -> Result<[Shape; 3]> {
+/// The shapes of the maps that depend on the policy.
+fn shapes(sizes: Sizes, features: Features) -> Result<[Shape; 6]> {
+    let optional = |needed, bytes| Kind::Mappable.shape(4, if features.has(needed) { bytes } else { 8 }, 1);
     // Each CPU sets up to 128 free entries aside, and the map evicts that many at a time.
     let slack = 128 * (sys::possible_cpus()? as u32 + 1);
     let lru =
@@ -72,13 +86,17 @@ fn shapes(sizes: Sizes) -> Result<[Shape; 3]> {
         lru(sizes.buckets, Bucket::WORDS),
         lru(sizes.logs, Bucket::WORDS + sizes.ring as usize),
         Kind::Array.shape(4, sizes.defence.map_or(8, |memory| memory.bytes() as usize), 1),
+        optional(Features::FLOWS, size_of::<Flows>()),
+        optional(Features::CLIENTS, size_of::<Clients>()),
+        optional(Features::REPLIES, size_of::<Challenges>()),
     ])
 }
 
 impl Maps {
     /// Opens what is pinned, and creates the rest at its smallest.
     pub fn open(pins: Option<&Pins>) -> Result<Self> {
-        let [buckets, logs, defence] = shapes(Sizes { buckets: 0, logs: 0, ring: 1, defence: None })?;
+        let [buckets, logs, defence, flows, clients, challenges] =
+            shapes(Sizes { buckets: 0, logs: 0, ring: 1, defence: None }, Features::NONE)?;
         let manual_entries =
             Kind::PrefixTrie.shape(size_of::<OverrideKey>(), size_of::<Override>(), MAX_MANUAL_ENTRIES);
         Ok(Self {
@@ -87,6 +105,11 @@ impl Maps {
             buckets: Map::new(open(pins, "buckets", buckets, true)?),
             logs: Map::new(open(pins, "logs", logs, true)?),
             defence: Map::new(open(pins, "defence", defence, true)?),
+            flows: Map::new(open(pins, "flows", flows, true)?),
+            clients: Map::new(open(pins, "clients", clients, true)?),
+            challenges: Map::new(open(pins, "challenges", challenges, true)?),
+            samples: Map::new(create("samples", Kind::Ring.shape(0, 0, 512 << 10))?),
+            captures: Map::new(create("captures", Kind::Ring.shape(0, 0, 2 << 20))?),
             bans: plain(pins, "bans", Kind::Hash, MAX_BANS as u32)?,
             manual_entries: Map::new(open(pins, "overrides", manual_entries, true)?),
             offenders: plain(pins, "offenders", Kind::LruHash, MAX_OFFENDERS)?,
@@ -96,13 +119,16 @@ impl Maps {
     }
 
     /// Each map's pin, its name in the program, and its descriptor.
-    pub fn all(&self) -> [(&'static str, &'static str, BorrowedFd<'_>); 10] {
+    pub fn all(&self) -> [(&'static str, &'static str, BorrowedFd<'_>); 13] {
         [
             ("state", ".bss.state", self.state.map.fd()),
             ("buckets", "BUCKETS", self.buckets.fd()),
             ("logs", "LOGS", self.logs.fd()),
             ("cache", ".bss.cache", self.cache.map.fd()),
             ("defence", ".bss.defence", self.defence.fd()),
+            ("flows", ".bss.flows", self.flows.fd()),
+            ("clients", ".bss.clients", self.clients.fd()),
+            ("challenges", ".bss.challenges", self.challenges.fd()),
             ("bans", "BANS", self.bans.fd()),
             ("overrides", "OVERRIDES", self.manual_entries.fd()),
             ("offenders", "OFFENDERS", self.offenders.fd()),
@@ -111,19 +137,31 @@ impl Maps {
         ]
     }
 
-    pub fn have(&self, sizes: Sizes) -> Result<bool> {
-        Ok(self.sized_shapes() == shapes(sizes)?)
+    /// The start of a map's one value, if the policy uses the map. It counts as the daemon's memory while it is held.
+    pub fn start_of<T: Zeroable>(map: &Map<u32, u64>) -> Result<Option<Mapped<T>>> {
+        let open = || Ok(Mapped::new(RawMap::from_fd(map.fd().try_clone_to_owned()?)?)?);
+        (map.width() > 1).then(open).transpose()
     }
 
-    fn sized_shapes(&self) -> [Shape; 3] {
-        [self.buckets.shape(), self.logs.shape(), self.defence.shape()]
+    pub fn have(&self, sizes: Sizes, features: Features) -> Result<bool> {
+        Ok(self.sized_shapes() == shapes(sizes, features)?)
+    }
+
+    fn sized_shapes(&self) -> [Shape; 6] {
+        [
+            self.buckets.shape(),
+            self.logs.shape(),
+            self.defence.shape(),
+            self.flows.shape(),
+            self.clients.shape(),
+            self.challenges.shape(),
+        ]
     }
 
     /// The same maps, but with new and empty ones where the size differs.
-    pub fn resized(&self, sizes: Sizes) -> Result<Self> {
-        let wanted @ [buckets, logs, defence] = shapes(sizes)?;
-        let bytes =
-            |shape: Shape| u64::from(shape.entries) * u64::from(shape.value + if shape == defence { 0 } else { 80 });
+    pub fn resized(&self, sizes: Sizes, features: Features) -> Result<Self> {
+        let wanted @ [buckets, logs, defence, flows, clients, challenges] = shapes(sizes, features)?;
+        let bytes = |shape: Shape| u64::from(shape.entries) * u64::from(shape.value + 80);
         requirements::check_memory(
             wanted.into_iter().filter(|shape| !self.sized_shapes().contains(shape)).map(bytes).sum(),
         )?;
@@ -135,6 +173,9 @@ impl Maps {
             buckets: keep_or_create(&self.buckets, "buckets", buckets)?,
             logs: keep_or_create(&self.logs, "logs", logs)?,
             defence: keep_or_create(&self.defence, "defence", defence)?,
+            flows: keep_or_create(&self.flows, "flows", flows)?,
+            clients: keep_or_create(&self.clients, "clients", clients)?,
+            challenges: keep_or_create(&self.challenges, "challenges", challenges)?,
             ..self.clone()
         })
     }

@@ -3,7 +3,10 @@
 mod attachments;
 mod automatic_bans;
 mod clock;
+mod clsact;
+mod connections;
 mod data_path;
+mod egress;
 mod fleet;
 mod handle;
 mod limiter;
@@ -11,10 +14,12 @@ mod link;
 mod manual_entries;
 mod map;
 mod maps;
+mod netlink;
 pub mod network;
 mod pins;
 mod program;
 mod requirements;
+mod rings;
 mod simulation;
 mod sources;
 pub mod ssh;
@@ -29,6 +34,7 @@ pub use self::{
     manual_entries::ManualEntries,
     pins::{attached_links, has_run_out, remove_pins},
     requirements::check_host,
+    rings::Ring,
     simulation::Simulation,
     sys::{limit_heaps, release_free_memory, test_run},
 };

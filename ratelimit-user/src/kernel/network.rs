@@ -3,10 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
-use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, Parseable,
-    ParseableParametrized,
-};
+use netlink_packet_core::{NetlinkSerializable, Parseable, ParseableParametrized};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressMessage, AddressMessageBuffer, AddressScope},
@@ -15,10 +12,8 @@ use netlink_packet_route::{
 };
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
+use super::netlink;
 use crate::config::Mode;
-
-/// A dump is interrupted whenever another program adds or removes one of its items.
-const DUMP_ATTEMPTS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interface {
@@ -26,6 +21,8 @@ pub struct Interface {
     other_names: Vec<String>,
     pub index: u32,
     pub mtu: u32,
+    /// In the low 48 bits.
+    pub mac: u64,
     kind: LinkLayerType,
     /// The id and mode of the XDP program that it has.
     pub xdp: Option<(u32, Mode)>,
@@ -36,13 +33,17 @@ impl Interface {
     fn parse(payload: &[u8]) -> Option<Self> {
         let buffer = LinkMessageBuffer::new_checked(&payload).ok()?;
         let (index, kind) = (buffer.link_index(), buffer.link_layer_type().into());
-        let mut interface = Self { name: String::new(), other_names: Vec::new(), index, mtu: 0, kind, xdp: None };
-        let wanted = [libc::IFLA_IFNAME, libc::IFLA_MTU, libc::IFLA_PROP_LIST, libc::IFLA_XDP];
+        let mut interface =
+            Self { name: String::new(), other_names: Vec::new(), index, mtu: 0, mac: 0, kind, xdp: None };
+        let wanted = [libc::IFLA_IFNAME, libc::IFLA_MTU, libc::IFLA_ADDRESS, libc::IFLA_PROP_LIST, libc::IFLA_XDP];
         let attributes = buffer.attributes().map_while(Result::ok).filter(|each| wanted.contains(&each.kind()));
         for attribute in attributes.flat_map(|each| LinkAttribute::parse_with_param(&each, AddressFamily::Unspec)) {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name = name,
                 LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
+                LinkAttribute::Address(bytes) => {
+                    interface.mac = bytes.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte))
+                }
                 LinkAttribute::PropList(properties) => {
                     let name = |property| if let Prop::AltIfName(name) = property { Some(name) } else { None };
                     interface.other_names = properties.into_iter().filter_map(name).collect();
@@ -81,39 +82,10 @@ impl Interface {
     }
 }
 
-/// What `read` makes of each answer's payload. An interrupted dump may have left any out, and is made again.
 fn dump<T>(request: Message, read: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
-    let mut message = NetlinkMessage::from(request);
-    message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    let whole = (0..DUMP_ATTEMPTS).find_map(|_| dump_once(&bytes, &read).transpose());
-    whole.context("they keep changing")?
-}
-
-fn dump_once<T>(request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Option<Vec<T>>> {
-    let socket = Socket::new(NETLINK_ROUTE)?;
-    socket.send(request, 0)?;
-    let mut items = Vec::new();
-    loop {
-        let (bytes, _) = socket.recv_from_full()?;
-        let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(&rest)?;
-            match message.message_type() {
-                _ if message.flags() & NLM_F_DUMP_INTR != 0 => return Ok(None),
-                // Both start with an error's number, negated.
-                NLMSG_DONE | NLMSG_ERROR => match message.payload().first_chunk().map(|code| i32::from_ne_bytes(*code))
-                {
-                    Some(code @ ..0) => bail!(std::io::Error::from_raw_os_error(-code)),
-                    _ => return Ok(Some(items)),
-                },
-                _ => items.extend(read(message.payload())),
-            }
-            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-        }
-    }
+    let mut payload = vec![0; NetlinkSerializable::buffer_len(&request)];
+    request.serialize(&mut payload);
+    netlink::dump(NETLINK_ROUTE, NetlinkSerializable::message_type(&request), &payload, read)
 }
 
 pub fn interfaces() -> Result<Vec<Interface>> {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     fs, io,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::fs::DirBuilderExt,
     },
     path::{Path, PathBuf},
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{
-    clock,
+    clock, clsact,
     map::{self, Kind, Map},
     sys::{self, RawMap},
 };
@@ -35,6 +35,9 @@ pub const MANIFEST: &str = "manifest";
 const INCOMING: &str = "incoming";
 pub const LINK: &str = "link-";
 pub const PROGRAM: &str = "program-";
+pub const EGRESS: &str = "egress-";
+/// A tc filter in somebody else's qdisc, and in one of ours.
+pub const FILTERS: [&str; 2] = ["filter-", "qdisc-"];
 /// An interface's counters: today's, and those that layout 1 left.
 const TALLIES: [&str; 2] = ["tallies-", "counters-"];
 /// Layout 1 had it in place of `defence`.
@@ -179,7 +182,14 @@ impl Pins {
         let mut names = self.names()?;
         // The links go first, and the manifest last, so that what a crash leaves is still recognised.
         names.sort_by_key(|name| (name == MANIFEST, !name.starts_with(LINK)));
-        names.iter().try_for_each(|name| self.remove(name))?;
+        for name in &names {
+            for (kind, owns_qdisc) in FILTERS.into_iter().zip([false, true]) {
+                name.strip_prefix(kind)
+                    .and_then(|index| index.parse().ok())
+                    .inspect(|&index| clsact::detach(index, owns_qdisc));
+            }
+            self.remove(name)?;
+        }
         // The shared parent goes too, unless another instance is using it.
         self.folder.ancestors().take(2).for_each(|folder| drop(fs::remove_dir(folder)));
         Ok(!names.is_empty())
@@ -215,7 +225,7 @@ pub fn tallies(interface: &str) -> [String; 2] {
 
 /// Whether a pin is of a kind that comes and goes.
 pub fn is_optional(name: &str) -> bool {
-    [LINK, PROGRAM, OLD_SIGHTINGS].iter().chain(&TALLIES).any(|kind| name.starts_with(kind))
+    [LINK, PROGRAM, EGRESS, OLD_SIGHTINGS].iter().chain(&FILTERS).chain(&TALLIES).any(|kind| name.starts_with(kind))
 }
 
 /// Removes an instance's limiter, whatever version made it. False if there was none.
@@ -244,9 +254,13 @@ pub fn attached_links(instance: &Instance) -> Result<Vec<u32>> {
     Ok(indexes)
 }
 
-/// As `sys::link_target`, for a pin, which may be anything.
+/// As `sys::link_target`, for a pin, which may be anything. It fails unless that is an XDP link.
 pub fn link_target(pin: &OwnedFd) -> io::Result<(u32, u32)> {
-    sys::expect_kind(pin.as_fd(), "bpf-link").and_then(|()| sys::link_target(pin.as_fd()))
+    let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", pin.as_raw_fd()))?;
+    if !details.contains("link_type:\txdp") {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    sys::link_target(pin.as_fd())
 }
 
 /// Whether an instance's limiter was started with a `--for` that has passed.

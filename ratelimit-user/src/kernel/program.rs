@@ -4,12 +4,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
-    EbpfLoader, VerifierLogLevel,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::Map,
-    programs::{ProgramError, Xdp},
+    programs::{ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
-use ratelimit_common::layout::ProgramConfig;
+use ratelimit_common::layout::{ProgramConfig, Variant};
 
 use super::{requirements, sys};
 
@@ -28,9 +28,36 @@ impl Program {
         maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>,
         debug: bool,
     ) -> Result<Self> {
+        let mut object = Self::open(config, maps, debug)?;
+        let name = Variant::of(config.features).program;
+        let program: &mut Xdp = object.program_mut(name).context("the object has no program")?.try_into()?;
+        program.load().map_err(refusal)?;
+        let fd = program.fd()?.as_fd().try_clone_to_owned()?;
+        tracing::debug!("the verifier went through {:?} instructions", program.info()?.verified_instruction_count());
+        let logger = debug.then(|| EbpfLogger::init(&mut object)).transpose()?;
+        Ok(Self { fd, diagnostics: logger.map(|mut logger| Box::new(move || logger.flush()) as _) })
+    }
+
+    pub fn load_egress<'a>(
+        config: &ProgramConfig,
+        maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>,
+        debug: bool,
+    ) -> Result<OwnedFd> {
+        let mut object = Self::open(config, maps, debug)?;
+        let program: &mut SchedClassifier =
+            object.program_mut("ratelimit_out").context("the object has no program")?.try_into()?;
+        program.load().map_err(refusal)?;
+        Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+    }
+
+    fn open<'a>(
+        config: &ProgramConfig,
+        maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>,
+        debug: bool,
+    ) -> Result<Ebpf> {
         // aya-log's levels count up from 1 for errors. At 0 the verifier removes every message.
         let level: u8 = if debug { 4 } else { 0 };
-        let mut object = EbpfLoader::new()
+        let object = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(if debug {
                 VerifierLogLevel::DEBUG | VerifierLogLevel::STATS
@@ -46,20 +73,15 @@ impl Program {
             .map_err(|error| requirements::explain(anyhow::Error::new(error).context("cannot open the XDP program")))?;
 
         for (name, real) in maps {
-            let Some(Map::Array(map) | Map::HashMap(map) | Map::PerCpuArray(map) | Map::LpmTrie(map)) =
-                object.map(name)
+            let Some(
+                Map::Array(map) | Map::HashMap(map) | Map::PerCpuArray(map) | Map::LpmTrie(map) | Map::RingBuf(map),
+            ) = object.map(name)
             else {
                 bail!("the XDP program has no map {name}");
             };
             sys::redirect(map.fd().as_fd(), real)?;
         }
-
-        let program: &mut Xdp = object.program_mut("ratelimit").context("the object has no program")?.try_into()?;
-        program.load().map_err(refusal)?;
-        let fd = program.fd()?.as_fd().try_clone_to_owned()?;
-        tracing::debug!("the verifier went through {:?} instructions", program.info()?.verified_instruction_count());
-        let logger = debug.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        Ok(Self { fd, diagnostics: logger.map(|mut logger| Box::new(move || logger.flush()) as _) })
+        Ok(object)
     }
 
     pub fn from_pin(fd: OwnedFd) -> Self {

@@ -1,11 +1,11 @@
 //! The real program in the real kernel, attached to nothing, on a clock that the caller sets. For the tests.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use ratelimit_common::{
     Verdict,
-    layout::{Features, NO_RULE_SLOT, State},
+    layout::{Controls, Features, NO_RULE_SLOT, State},
     tally::Count,
 };
 
@@ -13,19 +13,21 @@ use super::{
     automatic_bans::AutomaticBans, data_path::DataPath, manual_entries::ManualEntries, maps::Maps, program::Program,
     tallies::Tallies,
 };
-use crate::policy::{Policy, RuleSlots, Site};
+use crate::policy::{Policy, RuleSlots, Site, model::SIMULATED_INTERFACE};
 
 pub struct Simulation {
     path: DataPath,
     tallies: Tallies,
     program: Option<Program>,
+    egress: Option<OwnedFd>,
     raw_ip: bool,
 }
 
 impl Simulation {
     pub fn new(policy: &Policy, raw_ip: bool, now: u64) -> Result<Self> {
         let path = DataPath::new(Maps::open(None)?, RuleSlots::default());
-        let mut simulation = Self { path, tallies: Tallies::open(None, "simulated")?, program: None, raw_ip };
+        let mut simulation =
+            Self { path, tallies: Tallies::open(None, "simulated")?, program: None, egress: None, raw_ip };
         simulation.set_time(now);
         simulation.enforce(policy)?;
         Ok(simulation)
@@ -38,7 +40,8 @@ impl Simulation {
         config.features.set(Features::SIMULATED_TIME, true);
         let next = self.path.stage(policy, config)?;
         if let Some(next) = &next {
-            self.program = Some(next.load(self.raw_ip, &self.tallies, false)?);
+            self.program = Some(next.load(SIMULATED_INTERFACE, self.raw_ip, &self.tallies, false)?);
+            self.egress = site.has_flows.then(|| next.load_egress(self.raw_ip, false)).transpose()?;
         }
         self.path.bans.make_room_for(policy)?;
         let now = self.state().simulated_time.word.get();
@@ -57,6 +60,14 @@ impl Simulation {
 
     pub fn program(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.program.as_ref().context("nothing is loaded")?.fd.as_fd())
+    }
+
+    pub fn egress(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.egress.as_ref().context("the policy needs no egress program")?.as_fd())
+    }
+
+    pub fn controls(&self) -> &Controls {
+        &self.path.maps.cache.controls
     }
 
     pub fn counts(&self) -> Result<Vec<(Verdict, Count)>> {

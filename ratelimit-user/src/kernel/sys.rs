@@ -19,7 +19,10 @@ use std::{
 use aya::maps::{MapData, MapError};
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_map_type};
 use ratelimit_common::{
+    budgets::Regulars,
     cache::Cache,
+    challenge::Challenges,
+    flows::{Flows, Table},
     layout::{Rule, RuleBanks, State},
 };
 use rustix::{
@@ -220,12 +223,21 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
 }
 
 pub fn link_create(program: BorrowedFd, ifindex: u32, flags: u32) -> io::Result<OwnedFd> {
+    create_link(program, ifindex, bpf_attach_type::BPF_XDP, flags)
+}
+
+/// It goes before the interface's other programs, which may redirect a packet.
+pub fn tcx_link_create(program: BorrowedFd, ifindex: u32) -> io::Result<OwnedFd> {
+    create_link(program, ifindex, bpf_attach_type::BPF_TCX_EGRESS, aya_obj::generated::BPF_F_BEFORE)
+}
+
+fn create_link(program: BorrowedFd, ifindex: u32, kind: bpf_attach_type, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: no pointers.
     unsafe {
         open(bpf_cmd::BPF_LINK_CREATE, |attr| {
             attr.link_create.__bindgen_anon_1.prog_fd = raw(program);
             attr.link_create.__bindgen_anon_2.target_ifindex = ifindex;
-            (attr.link_create.attach_type, attr.link_create.flags) = (bpf_attach_type::BPF_XDP as u32, flags);
+            (attr.link_create.attach_type, attr.link_create.flags) = (kind as u32, flags);
         })
     }
 }
@@ -323,7 +335,7 @@ unsafe impl<T: Sync> Sync for Mapped<T> {}
 
 impl<T: bytemuck::Zeroable> Mapped<T> {
     pub fn new(map: RawMap) -> io::Result<Self> {
-        assert_eq!(map.value_bytes, size_of::<T>());
+        assert!(map.value_bytes >= size_of::<T>());
         // SAFETY: the kernel picks the address, so nothing is overwritten.
         let address = unsafe {
             rustix::mm::mmap(
@@ -346,32 +358,32 @@ impl<T> Drop for Mapped<T> {
     }
 }
 
-impl Deref for Mapped<State> {
-    type Target = State;
+macro_rules! shared_with_the_kernel {
+    ($($kind:ty),*) => {$(
+        impl Deref for Mapped<$kind> {
+            type Target = $kind;
 
-    fn deref(&self) -> &State {
-        // SAFETY: any bytes are a valid `State`, and all that the kernel writes in it is atomics.
-        unsafe { self.value.as_ref() }
-    }
+            fn deref(&self) -> &$kind {
+                // SAFETY: any bytes are a valid one, and all that the kernel writes in it is atomics.
+                unsafe { self.value.as_ref() }
+            }
+        }
+    )*};
 }
 
-impl Deref for Mapped<Cache> {
-    type Target = Cache;
-
-    fn deref(&self) -> &Cache {
-        // SAFETY: as for a `State`.
-        unsafe { self.value.as_ref() }
-    }
-}
+shared_with_the_kernel!(State, Cache, Flows, Table, Regulars, Challenges);
 
 impl Mapped<RuleBanks> {
     /// Writes the bank that packets are not reading, and turns them to it.
-    pub fn publish(&mut self, records: &[Rule], slot_prefix_lengths: impl Fn(u32) -> [u32; 2]) {
+    pub fn publish(&mut self, records: &[Rule], automatic_until: u64, slot_prefix_lengths: impl Fn(u32) -> [u32; 2]) {
         // SAFETY: any bytes are valid `RuleBanks`, and the kernel only reads them.
         let rules = unsafe { self.value.as_mut() };
-        let idle = (rules.active.word.get() + 1) % 2;
-        rules.banks.iter_mut().zip(records).for_each(|(banks, record)| banks[idle as usize] = *record);
+        let idle = (rules.active.get() + 1) % 2;
+        let then_blank = records.iter().copied().chain([bytemuck::Zeroable::zeroed()]);
+        rules.banks.iter_mut().zip(then_blank).for_each(|(banks, record)| banks[idle as usize] = record);
+        (0..).zip(records).for_each(|(index, record)| rules.slot_indexes[record.slot as usize] = index);
+        rules.automatic_until.set(automatic_until);
         (0..).zip(&mut rules.slot_prefix_lengths).for_each(|(slot, lengths)| *lengths = slot_prefix_lengths(slot));
-        rules.active.word.set(idle);
+        rules.active.set(idle);
     }
 }

@@ -51,6 +51,9 @@ pub enum Reason {
     NewSource,
     SubnetLimit,
     TotalLimit,
+    Outbound,
+    Challenged,
+    DestinationLimit,
 }
 
 impl From<ratelimit_common::Reason> for Reason {
@@ -72,6 +75,9 @@ impl From<ratelimit_common::Reason> for Reason {
             Counted::NewSource => Self::NewSource,
             Counted::SubnetLimit => Self::SubnetLimit,
             Counted::TotalLimit => Self::TotalLimit,
+            Counted::Outbound => Self::Outbound,
+            Counted::Challenged => Self::Challenged,
+            Counted::DestinationLimit => Self::DestinationLimit,
         }
     }
 }

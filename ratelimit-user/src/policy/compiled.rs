@@ -6,25 +6,30 @@ use bytemuck::Zeroable;
 use ratelimit_common::{
     address::Keying,
     defence,
+    flows::FlowKeying,
     layout::{Features, ProgramConfig},
     limit::sliding_log::MAX_RING,
+    pattern::MAX_AUTOMATIC,
+    tables::MAX_RULES,
 };
 
 use super::tables::Tables;
 use crate::{
-    config::{Algorithm, Config, Effect, Invalid, Limits, Match, Quota, Rule},
+    config::{Algorithm, Budgets, Config, Effect, Invalid, Limits, Match, Quota, Rule},
     units::{Amount, Rate, Unit, excerpt, join},
 };
 
 pub const UPKEEP_RATE: Rate = Rate::per_second(1000);
 pub const SSH_RATE: Rate = Rate::per_second(100_000);
+/// What one client is, where no rule says.
+pub const CLIENT_LENGTHS: [u8; 2] = [32, 64];
 /// Buckets for SSH clients, when no rule needs any.
 const SPARE_BUCKETS: u32 = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub config: Config,
-    /// The config's rules, as `set` has left them.
+    /// The config's rules, as `set` has left them, and then the automatic ones.
     pub rules: Vec<Rule>,
     pub tables: Arc<Tables>,
     /// A log keeps its length, so that lowering its count and raising it again forgets nothing.
@@ -40,6 +45,8 @@ pub struct Site {
     pub tick_ns: u64,
     /// On the monotonic clock.
     pub deadline: Option<u64>,
+    /// Whether the egress program is there to say what the flows are.
+    pub has_flows: bool,
 }
 
 /// How many entries each table needs.
@@ -67,6 +74,33 @@ impl Policy {
                 rule.effect = old.rules[index].effect.clone();
             }
         }
+        *self = self.with_automatic(old.rules[old.written().len()..].iter().cloned());
+    }
+
+    /// Replaces the automatic rules with as many of these as there is room for.
+    pub fn with_automatic(&self, automatic: impl IntoIterator<Item = Rule>) -> Self {
+        let written = self.written().iter().cloned();
+        Self { rules: written.chain(automatic.into_iter().take(self.room_for_automatic())).collect(), ..self.clone() }
+    }
+
+    pub fn room_for_automatic(&self) -> usize {
+        if self.config.auto { (MAX_RULES - self.written().len()).min(MAX_AUTOMATIC as usize) } else { 0 }
+    }
+
+    /// All but the automatic rules.
+    pub fn written(&self) -> &[Rule] {
+        &self.rules[..self.config.rules.len()]
+    }
+
+    /// Whether it cannot be enforced without the egress program.
+    pub fn needs_flows(&self) -> bool {
+        self.config.spare_outbound
+    }
+
+    /// Whether it is enforced better with the egress program.
+    pub fn wants_flows(&self) -> bool {
+        let asks = |rule: &Rule| rule.matches.established.is_some() || rule.extra || rule.budgets().challenge.is_some();
+        self.needs_flows() || self.config.spare_established || self.written().iter().any(asks)
     }
 
     /// The rule that `set` means: the named one, else `default`, else the only one with a rate.
@@ -101,7 +135,7 @@ impl Policy {
         let is_log = |limits: &&Limits| limits.quota.algorithm == Algorithm::SlidingLog;
         let longest_log =
             self.limits().filter(is_log).map(|limits| limits.quota.rate.count / u64::from(limits.quota.cost)).max();
-        let needs_buckets = self.limits().any(|limits| !is_log(&limits) || limits.subnet_rate.is_some());
+        let needs_buckets = self.limits().any(|limits| !is_log(&limits) || limits.budgets.subnet_rate.is_some());
         let all = self.config.process.max_sources;
         let (buckets, logs) = match (needs_buckets, longest_log) {
             (true, None) => (all, 0),
@@ -128,7 +162,9 @@ impl Policy {
 
         program.ssh_port_count = site.ssh_ports.len().min(program.ssh_ports.len()) as u32;
         program.ssh_ports.iter_mut().zip(&site.ssh_ports).for_each(|(slot, &port)| *slot = port);
-        program.ssh_keying = Keying::pair([32, 64], secret);
+        program.client_keying = Keying::pair(CLIENT_LENGTHS, secret);
+        program.flow_keying = FlowKeying::new(secret);
+        program.cookie_secret = [secret, secret.rotate_left(32)];
         program.address_keying = Keying::pair([32, 128], !secret);
         program.tick_slack_ns = site.tick_ns + site.tick_ns / 4;
         program.deadline = site.deadline.unwrap_or(0);
@@ -141,6 +177,7 @@ impl Policy {
         // These clocks start at boot, so that they read the same in every program.
         program.limits.upkeep = Quota::of(UPKEEP_RATE).limit(0, 0);
         program.limits.ssh = Quota::of(SSH_RATE).limit(0, 0);
+        program.limits.replies = Quota::of(config.reply_rate).limit(0, 0);
         if let Some(rate) = config.new_sources {
             program.limits.new_sources = Quota::of(rate).limit(0, 0);
             let table = u64::from(if sizes.logs > 0 { sizes.logs } else { sizes.buckets });
@@ -154,17 +191,33 @@ impl Policy {
     fn features(&self, site: &Site, features: &mut Features) {
         let config = &self.config;
         let any = |test: fn(&Limits) -> bool| self.limits().any(test);
-        let matches_all = matches!(&self.rules[..], [only] if only.matches == Match::default());
+        let rules = self.written();
+        let any_budgets = |test: fn(Budgets) -> bool| rules.iter().map(Rule::budgets).any(test);
+        let matches_all =
+            matches!(rules, [only] if only.matches == Match::default() && !only.extra && only.until.is_none());
         let wanted = [
             (Features::DRY_RUN, config.process.dry_run),
             (Features::DEADLINE, site.deadline.is_some()),
             (Features::SPARE_ESTABLISHED, config.spare_established),
             (Features::DEFENCE, self.sizes().defence.is_some()),
-            (Features::MATCHING, !matches_all),
-            (Features::ACTIONS, self.rules.iter().any(|rule| rule.limits().is_none())),
-            (Features::DRY_RULES, self.rules.iter().any(|rule| rule.dry_run)),
+            (Features::MATCHING, !matches_all && !rules.is_empty()),
+            (Features::NO_RULES, rules.is_empty()),
+            (Features::FLOWS, site.has_flows),
+            (Features::SPARE_OUTBOUND, config.spare_outbound),
+            (Features::FOLLOW_FRAGMENTS, config.follow_fragments),
+            (Features::AUTO, config.auto),
+            (Features::CHALLENGES, any_budgets(|budgets| budgets.challenge.is_some())),
+            (
+                Features::REGULARS,
+                config.auto
+                    || any_budgets(|each| {
+                        each.total_rate.or(each.destination_rate).or(each.proven_total_rate()).is_some()
+                    }),
+            ),
+            (Features::ACTIONS, rules.iter().any(|rule| rule.limits().is_none())),
+            (Features::DRY_RULES, rules.iter().any(|rule| rule.dry_run)),
             (Features::BANNING_RULES, any(|limits| limits.ban.is_some())),
-            (Features::SHARED_BUDGETS, any(|limits| limits.subnet_rate.or(limits.total_rate).is_some())),
+            (Features::SHARED_BUDGETS, any_budgets(|budgets| budgets.are_on())),
             (Features::PEERS, config.has_servers()),
             (Features::FLEET_RULES, config.has_section("cluster") && any(|limits| limits.shared)),
             (Features::BYTE_RATES, any(|limits| limits.quota.rate.unit == Unit::Bytes)),

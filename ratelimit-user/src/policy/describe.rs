@@ -1,8 +1,10 @@
 //! A policy in plain words, and what is likely wrong with it.
 
+use ratelimit_common::packet::UDP;
+
 use super::{Policy, SSH_RATE, UPKEEP_RATE};
 use crate::{
-    config::{Algorithm, BanTerms, Effect, Limits, Match, Quota, Rule},
+    config::{Algorithm, BanTerms, Budgets, Effect, Limits, Match, Quota, Rule},
     units::{Period, Unit, join},
 };
 
@@ -12,9 +14,11 @@ pub fn rule(rule: &Rule, largest_packet: u32) -> String {
         Effect::Pass => "pass".into(),
         Effect::Drop => "drop".into(),
         Effect::Limit(terms) => limits(terms, largest_packet),
+        Effect::Budget(terms) => budgets(terms).collect::<Vec<_>>().join("; "),
     };
+    let strangers = if rule.extra { " from strangers, beside their other rule" } else { "" };
     let dry_run = if rule.dry_run { " (dry run: only counted)" } else { "" };
-    format!("rule {:?}: {}: {effect}{dry_run}", rule.name, matches(&rule.matches))
+    format!("rule {:?}: {}{strangers}: {effect}{dry_run}", rule.name, matches(&rule.matches))
 }
 
 pub fn matches(matches: &Match) -> String {
@@ -31,6 +35,16 @@ pub fn matches(matches: &Match) -> String {
         matches.source_ports.as_ref().map(|ports| format!("from port {}", join(ports))),
         matches.to.as_ref().map(|to| format!("to {to}")),
         matches.ports.as_ref().map(|ports| format!("to port {}", join(ports))),
+        either(
+            matches.orphans,
+            "that are later fragments with no passed first one",
+            "other than later fragments with no passed first one",
+        ),
+        matches.length.in_words("length"),
+        matches.ttl.in_words("TTL"),
+        matches.tcp_flags.in_words("flags"),
+        matches.icmp_types.in_words("type"),
+        matches.payload.in_words("payload"),
     ];
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
@@ -67,11 +81,25 @@ fn limits(limits: &Limits, largest_packet: u32) -> String {
     let parts = [
         Some(format!("each {source} gets {}", quota(&limits.quota, largest_packet, "packets"))),
         limits.shared.then(|| "that budget is shared by the fleet".into()),
-        limits.subnet_rate.map(|rate| format!("a /24 or IPv6 /48 shares {}", rate.in_words("packets"))),
-        limits.total_rate.map(|rate| format!("all sources share {}", rate.in_words("packets"))),
-        limits.ban.map(ban),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    parts
+        .into_iter()
+        .flatten()
+        .chain(budgets(&limits.budgets))
+        .chain(limits.ban.map(ban))
+        .collect::<Vec<_>>()
+        .join("; ")
+}
+
+fn budgets(budgets: &Budgets) -> impl Iterator<Item = String> {
+    let parts = [
+        budgets.subnet_rate.map(|rate| format!("a /24 or IPv6 /48 shares {}", rate.in_words("packets"))),
+        budgets.destination_rate.map(|rate| format!("each destination address gets {}", rate.in_words("packets"))),
+        budgets.total_rate.map(|rate| format!("all sources share {}", rate.in_words("packets"))),
+        budgets.challenge.map(|_| "a SYN or DNS query over that is challenged".into()),
+        budgets.proven_total_rate().map(|rate| format!("all proven attempts share {}", rate.in_words("packets"))),
+    ];
+    parts.into_iter().flatten()
 }
 
 /// The whole policy, a line for each part. `ssh_ports` is None where the host's are not known.
@@ -88,13 +116,22 @@ pub fn policy(policy: &Policy, ssh_ports: Option<&[u16]>, largest_packet: u32) -
         None => exempt
             .push(format!("established SSH connections to port 22 and wherever sshd listens ({SSH_RATE} per source)")),
     }
+    exempt.extend(config.spare_outbound.then(|| "replies to flows that this host or its guests began".into()));
     exempt.extend(config.spare_established.then(|| "this host's established connections".into()));
     exempt.extend((config.allow.entries() > 0).then(|| format!("allowed {}", config.allow)));
 
     let mut lines = vec![format!("exempt: {}", exempt.join("; "))];
     lines.extend((config.deny.entries() > 0).then(|| format!("denied: {}", config.deny)));
     lines.extend(policy.rules.iter().map(|each| rule(each, largest_packet)));
-    if policy.rules.iter().all(|rule| rule.matches != Match::default()) {
+    lines.extend(
+        config.follow_fragments.then(|| "later fragments match by the ports of a first one that passed".into()),
+    );
+    lines.extend(
+        config.auto.then(|| {
+            format!("auto: a flood of over {} from strangers gets a rule of its own", config.attack_threshold)
+        }),
+    );
+    if policy.rules.iter().all(|rule| rule.extra || rule.matches != Match::default()) {
         lines.push("packets that match no rule pass".into());
     }
     lines.extend(config.process.dry_run.then(|| "dry run: everything is counted, and nothing is dropped".into()));
@@ -103,7 +140,7 @@ pub fn policy(policy: &Policy, ssh_ports: Option<&[u16]>, largest_packet: u32) -
 
 pub fn warnings(policy: &Policy, largest_packet: u32) -> Vec<String> {
     let mut warnings = policy.config.warnings.clone();
-    for (index, Rule { name, matches, .. }) in policy.rules.iter().enumerate() {
+    for (index, Rule { name, matches, .. }) in policy.written().iter().enumerate() {
         match policy
             .tables
             .covering(index, policy.config.spare_established)
@@ -127,17 +164,49 @@ pub fn warnings(policy: &Policy, largest_packet: u32) -> Vec<String> {
                 .push(format!("rule {name:?} never passes a packet of {largest_packet} bytes: lengthen its period"));
         }
     }
+    warnings.extend(lost_fragments(policy));
     warnings
+}
+
+/// A warning if a rule lets a UDP port's packets in, and a later one drops their later fragments, which have no ports.
+fn lost_fragments(policy: &Policy) -> Option<String> {
+    let is_udp =
+        |matches: &Match| matches.protocols.as_ref().is_none_or(|list| list.iter().any(|each| each.includes(UDP)));
+    let has_ports = |matches: &Match| matches.ports.is_some() || matches.source_ports.is_some();
+    let rules =
+        policy.written().iter().filter(|rule| !rule.extra && !policy.config.follow_fragments && is_udp(&rule.matches));
+    let takes_later = |Rule { matches, .. }: &&Rule| {
+        let rest = Match { protocols: None, established: matches.established.filter(|&on| on), ..matches.clone() };
+        Match { fragments: None, orphans: None, ..rest } == Match::default()
+            && matches.fragments != Some(false)
+            && matches.orphans != Some(false)
+    };
+    // One that names fragments drops them on purpose.
+    let dropping = rules.clone().find(takes_later).filter(|rule| {
+        rule.effect == Effect::Drop && rule.matches.fragments.is_none() && rule.matches.orphans.is_none()
+    })?;
+    let mut earlier = rules.take_while(|rule| rule.name != dropping.name);
+    let passing = earlier.find(|rule| {
+        rule.effect != Effect::Drop
+            && has_ports(&rule.matches)
+            && rule.matches.syn != Some(true)
+            && rule.matches.fragments != Some(false)
+    })?;
+    Some(format!(
+        "a UDP packet for rule {:?} is lost if it comes in fragments, as rule {:?} drops all but the first: add --follow-fragments",
+        passing.name, dropping.name
+    ))
 }
 
 /// A hint for a rate that takes in every packet of a download, and would slow it to a crawl.
 pub fn slow_download_hint(policy: &Policy) -> Option<String> {
-    let spared =
-        policy.config.spare_established || policy.rules.iter().any(|rule| rule.matches.established == Some(true));
-    let rate = policy.rules.iter().find(|rule| rule.matches == Match::default())?.limits()?.quota.rate;
+    let spared = policy.config.spare_established
+        || policy.config.spare_outbound
+        || policy.rules.iter().any(|rule| rule.matches.established == Some(true));
+    let rate = policy.rules.iter().find(|rule| !rule.extra && rule.matches == Match::default())?.limits()?.quota.rate;
     let bytes = rate.each_second() * if rate.unit == Unit::Bytes { 1.0 } else { 1500.0 };
     let speed = if bytes < 1e3 { "under 1 kB/s".into() } else { format!("{:.1} kB/s", bytes / 1e3) };
     (!spared && bytes <= 1.5e6).then(|| {
-        format!("hint: {rate} also slows this host's downloads to {speed}; --spare-established exempts its connections")
+        format!("hint: {rate} also slows this host's downloads to {speed}; --spare-outbound exempts them, and --spare-established all connections")
     })
 }

@@ -1,31 +1,34 @@
 //! The decision code's host, when that is plain memory and a clock that the caller sets.
 
+mod host;
 mod table;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
 };
 
 use ratelimit_common::{
-    Atomics, Host, Now, Path, Reason, Socket, Verdict, Word,
+    Action, Host, Now, Path, Reason, Verdict, Word,
     address::{Keying, Source},
-    ban::{Ban, MAX_BANS, Override, OverrideKey},
+    ban::Ban,
     cache::Cache,
-    decide,
+    challenge::{Challenges, reply},
     defence::{LookupBatch, Memory},
-    first_rule,
-    layout::{self, Features, HostLimits, NO_RULE_SLOT, ProgramConfig, SIMULATED_TICK_SHIFT, State},
+    flows::{self, Flows, Sender},
+    layout::{self, Clients, Controls, Features, Interface, NO_RULE_SLOT, ProgramConfig, SIMULATED_TICK_SHIFT, State},
     limit::{Algorithm, Bucket, Log},
-    packet::{self, Frame, Packet, TCP},
-    source_class,
-    tables::Row,
+    matching,
+    packet::{self, Packet},
+    receive,
 };
 
 use self::table::{Table, touch};
 use super::{Policy, RuleSlots, Site, pack_lengths};
 use crate::config::Invalid;
 
+/// Its address is 02:00:00:00:00:02.
+pub const SIMULATED_INTERFACE: Interface = Interface { mac: 0x0200_0000_0002, index: 1, padding: 0 };
 const NEVER_GIVES_UP: &str = "the full path never gives up";
 
 /// Decides packets as the XDP program would. It has no sockets, so nothing is established unless it is told.
@@ -37,6 +40,13 @@ pub struct Model {
     pub tcp_is_established: bool,
     state: Box<State>,
     cache: Box<Cache>,
+    flows: OnceCell<Box<Flows>>,
+    clients: OnceCell<Box<Clients>>,
+    challenges: OnceCell<Box<Challenges>>,
+    /// What the rules after the last one look like.
+    blank_rule: layout::Rule,
+    /// The frame in hand, or what has been made of it.
+    frame: RefCell<Vec<u8>>,
     known: Box<[Word]>,
     invitations: Box<[Cell<u32>]>,
     sightings: Box<[Cell<u16>]>,
@@ -53,7 +63,13 @@ impl Site {
     /// A place that keeps simulated time.
     pub fn simulated(policy: &Policy, largest_packet: u32) -> Self {
         let ssh_ports = policy.config.ssh_ports.clone().unwrap_or(vec![22]);
-        Self { ssh_ports, largest_packet, tick_ns: 1 << SIMULATED_TICK_SHIFT, deadline: None }
+        Self {
+            ssh_ports,
+            largest_packet,
+            tick_ns: 1 << SIMULATED_TICK_SHIFT,
+            deadline: None,
+            has_flows: policy.wants_flows(),
+        }
     }
 }
 
@@ -100,11 +116,16 @@ impl Model {
         }
         Self {
             policy: policy.clone(),
-            config: policy.program_config(site, slots.secret),
+            config: ProgramConfig { interface: SIMULATED_INTERFACE, ..policy.program_config(site, slots.secret) },
             slots,
             tcp_is_established: false,
             state,
             cache: bytemuck::zeroed_box(),
+            flows: OnceCell::new(),
+            clients: OnceCell::new(),
+            challenges: OnceCell::new(),
+            blank_rule: bytemuck::Zeroable::zeroed(),
+            frame: RefCell::default(),
             known: bytemuck::zeroed_slice_box(sizes.defence.map_or(0, |memory| memory.known_index(u64::MAX) + 1)),
             invitations: bytemuck::zeroed_slice_box(Memory::INVITATIONS),
             sightings: bytemuck::zeroed_slice_box(
@@ -119,12 +140,40 @@ impl Model {
         }
     }
 
-    /// With `raw_ip` the frame has no link header. `packet` is left as far as the parser got.
-    pub fn receive(&self, frame: impl Frame, raw_ip: bool, now: u64, packet: &mut Packet) -> Verdict {
-        match packet::parse(frame, raw_ip, packet) {
-            Ok(()) => self.decide(packet, now),
-            Err(reason) => self.unparsed(reason),
+    /// Decides an Ethernet frame, and turns it into its reply if it gets one.
+    pub fn receive(&self, frame: &mut Vec<u8>, now: u64) -> Verdict {
+        let mut packet = Packet::EMPTY;
+        if let Err(reason) = packet::parse(&frame[..], false, &mut packet) {
+            return self.unparsed(reason);
         }
+        self.hold(frame);
+        let verdict = self.decide(&mut packet, now);
+        if verdict.action == Action::Reply {
+            reply::write(self, self, &packet, Now::of_last_tick(self));
+            frame.clone_from(&self.frame.borrow());
+        }
+        verdict
+    }
+
+    /// Makes these the bytes that the next packet's offsets are in.
+    pub fn hold(&self, frame: &[u8]) {
+        frame.clone_into(&mut self.frame.borrow_mut());
+    }
+
+    /// Does what the egress program would with a packet that leaves.
+    pub fn send(&self, packet: &Packet, sender: Sender, now: u64) {
+        if self.config.features.has(Features::FLOWS) {
+            flows::sent(self, packet, sender, now);
+        }
+    }
+
+    /// For a policy that differs only in its automatic rules.
+    pub fn revise(&mut self, policy: &Policy, largest_packet: u32, now: u64) {
+        self.slots = self.slots.revised(policy, largest_packet, now);
+    }
+
+    pub fn controls(&self) -> &Controls {
+        &self.cache.controls
     }
 
     /// The verdict on a frame that the parser gave up on.
@@ -134,14 +183,15 @@ impl Model {
 
     /// The index of the rule that would decide a packet under no ban, or the reason why none would.
     pub fn first_rule(&self, packet: &Packet) -> Result<usize, Reason> {
-        first_rule(self, Path::Full, packet, source_class(self, packet))
-            .expect(NEVER_GIVES_UP)
-            .map(|index| index as usize)
+        let (rules, now) =
+            (matching::candidates(self, packet, matching::source_class(self, packet)), Now::of_last_tick(self));
+        matching::first_rule(self, Path::Full, packet, rules, now).expect(NEVER_GIVES_UP).map(|index| index as usize)
     }
 
     /// Makes deciding these packets quicker, and changes nothing.
     pub fn prefetch<'a>(&self, packets: impl ExactSizeIterator<Item = &'a Packet>) {
-        if !self.buckets.is_large() && !self.logs.is_large() {
+        // Asking whether a packet is established spends its flow's budget.
+        if (!self.buckets.is_large() && !self.logs.is_large()) || self.config.features.has(Features::FLOWS) {
             return;
         }
         let mut keys = [(); 2].map(|()| Vec::with_capacity(packets.len()));
@@ -163,142 +213,8 @@ impl Model {
         self.state.bans_started.word.get()
     }
 
-    pub fn decide(&self, packet: &Packet, now: u64) -> Verdict {
+    pub fn decide(&self, packet: &mut Packet, now: u64) -> Verdict {
         self.now.set(now);
-        Now::read(self, Path::Full).and_then(|now| decide(self, Path::Full, packet, now)).expect(NEVER_GIVES_UP)
-    }
-}
-
-/// It has one thread, so these need no lock.
-impl Atomics for &Model {
-    fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
-        let found = word.get();
-        word.set(if found == old { new } else { found });
-        found
-    }
-
-    fn set_bits(self, word: &Word, bits: u64) {
-        word.set(word.get() | bits);
-    }
-
-    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
-        let found = word.get();
-        word.set(found.wrapping_add(amount));
-        found
-    }
-}
-
-fn overwrite(bucket: &Bucket, with: &Bucket) {
-    let Bucket { cells: [first, second], mark, strikes, unreported } = bucket;
-    [first, second, mark, strikes, unreported].into_iter().zip(with.words()).for_each(|(word, value)| word.set(value));
-}
-
-impl<'a> Host<'a> for &'a Model {
-    type Bucket = &'a Bucket;
-    type Log = &'a Log;
-
-    fn config(self) -> &'a ProgramConfig {
-        &self.config
-    }
-
-    fn features(self) -> Features {
-        self.config.features
-    }
-
-    fn limits(self) -> &'a HostLimits {
-        &self.config.limits
-    }
-
-    fn cache(self) -> &'a Cache {
-        &self.cache
-    }
-
-    fn state(self) -> &'a State {
-        &self.state
-    }
-
-    fn rule(self, index: u32) -> &'a layout::Rule {
-        &self.slots.records[index as usize]
-    }
-
-    fn row(self, index: u32) -> Option<&'a Row> {
-        self.policy.tables.rows.get(index as usize)
-    }
-
-    fn known_word(self, key: u64) -> &'a Word {
-        &self.known[self.config.defence.known_index(key)]
-    }
-
-    fn invitation(self, key: u64) -> &'a Cell<u32> {
-        &self.invitations[Memory::invitation_index(key)]
-    }
-
-    fn sighting(self, key: u64) -> &'a Cell<u16> {
-        &self.sightings[self.config.defence.sighting_index(key)]
-    }
-
-    fn lookup_batch(self) -> Option<&'a LookupBatch> {
-        Some(&self.batch)
-    }
-
-    fn clock(self) -> u64 {
-        self.now.get()
-    }
-
-    fn tick(self) -> u64 {
-        self.now.get() >> SIMULATED_TICK_SHIFT
-    }
-
-    fn bucket(self, key: u64) -> Option<&'a Bucket> {
-        self.buckets.get(key)
-    }
-
-    fn insert_bucket(self, key: u64, bucket: &Bucket) -> bool {
-        self.buckets.insert(key).map(|entry| overwrite(entry, bucket)).is_some()
-    }
-
-    fn log(self, key: u64) -> Option<&'a Log> {
-        self.logs.get(key)
-    }
-
-    fn insert_log(self, key: u64) -> bool {
-        let Some(log) = self.logs.insert(key) else { return false };
-        overwrite(&log.bucket, &Bucket::default());
-        log.ring.iter().for_each(|word| word.set(0));
-        true
-    }
-
-    fn ban(self, source: &Source) -> Option<Ban> {
-        self.bans.borrow().get(source).copied()
-    }
-
-    fn store_ban(self, source: &Source, ban: &Ban) -> bool {
-        let mut bans = self.bans.borrow_mut();
-        // What the daemon does in passing is done here when it matters, and at most once a second.
-        let second = self.now.get() / 1_000_000_000;
-        if bans.len() >= MAX_BANS && self.swept.replace(second) != second {
-            bans.retain(|_, ban| self.now.get() < ban.forgiven_at);
-        }
-        let fits = bans.len() < MAX_BANS || bans.contains_key(source);
-        if fits {
-            bans.insert(*source, *ban);
-        }
-        fits
-    }
-
-    fn longest_override(self, _: &OverrideKey) -> Option<Override> {
-        None
-    }
-
-    fn socket(self, packet: &Packet) -> Socket {
-        if self.tcp_is_established && packet.protocol == TCP { Socket::Connected } else { Socket::Unconnected }
-    }
-
-    fn is_peer(self, _: &Source) -> bool {
-        false
-    }
-
-    fn report(self, _: &Source, _: u64) -> bool {
-        true
+        receive(self, packet, Now::read(self, Path::Full).expect(NEVER_GIVES_UP))
     }
 }

@@ -9,8 +9,11 @@ use ratelimit_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::compiled::Policy;
-use crate::config::{Algorithm, Effect, Limits, Quota, Rule};
+use super::compiled::{CLIENT_LENGTHS, Policy};
+use crate::{
+    config::{Algorithm, Effect, Limits, Quota, Rule, RuleOrigin},
+    units::Rate,
+};
 
 /// Sources that share a `subnet_rate`.
 pub const SUBNET_LENGTHS: [u8; 2] = [24, 48];
@@ -41,7 +44,7 @@ impl RuleSlots {
     /// The slots for a new policy. A rule keeps its counters by name, and its buckets while they mean the same.
     pub fn revised(&self, policy: &Policy, largest_packet: u32, now: u64) -> Self {
         let mut next = Self { records: Vec::new(), ..self.clone() };
-        for rule in &policy.rules {
+        for (index, rule) in policy.rules.iter().enumerate() {
             let slot = next.names.iter().position(|name| *name == rule.name).unwrap_or_else(|| {
                 let in_use = |slot: &usize| {
                     self.record(*slot as u32).is_some()
@@ -53,9 +56,20 @@ impl RuleSlots {
                 next.names[slot] = rule.name.clone();
                 slot
             }) as u32;
-            next.records.push(record(rule, slot, self.record(slot), largest_packet, now));
+            let payloads = policy.tables.payloads.get(index).copied().unwrap_or_default();
+            next.records.push(layout::Rule { payloads, ..record(rule, slot, self.record(slot), largest_packet, now) });
         }
         next
+    }
+
+    pub fn client_keying(&self) -> [Keying; 2] {
+        Keying::pair(CLIENT_LENGTHS, self.secret)
+    }
+
+    /// When the last automatic rule ends.
+    pub fn automatic_until(&self) -> u64 {
+        let automatic = self.records.iter().rev().take_while(|record| record.pattern.header.mask != 0);
+        automatic.map(|record| record.until).max().unwrap_or(0)
     }
 
     pub fn record(&self, slot: u32) -> Option<&layout::Rule> {
@@ -96,24 +110,48 @@ impl RuleSlots {
 
 /// A rule's limits that go on from the old ones at a lower rate, each with the old one.
 fn slowed<'a>(new: &'a mut layout::Rule, old: &'a layout::Rule) -> impl Iterator<Item = (&'a mut Limit, &'a Limit)> {
-    [(&mut new.limit, &old.limit), (&mut new.subnet, &old.subnet), (&mut new.total, &old.total)]
-        .into_iter()
-        .filter(|(limit, old)| limit.capacity != 0 && limit.can_follow(old) && limit.clock.is_slower_than(&old.clock))
+    [
+        (&mut new.limit, &old.limit),
+        (&mut new.subnet, &old.subnet),
+        (&mut new.total, &old.total),
+        (&mut new.destination, &old.destination),
+        (&mut new.proven, &old.proven),
+        (&mut new.proven_total, &old.proven_total),
+    ]
+    .into_iter()
+    .filter(|(limit, old)| limit.capacity != 0 && limit.can_follow(old) && limit.clock.is_slower_than(&old.clock))
 }
 
 fn record(rule: &Rule, slot: u32, old: Option<&layout::Rule>, largest_packet: u32, now: u64) -> layout::Rule {
     let mut record = layout::Rule { slot, dry_run: rule.dry_run.into(), stamp: random(), ..Zeroable::zeroed() };
+    let (old, budgets) = (old.copied().unwrap_or(Zeroable::zeroed()), rule.budgets());
+    record.until = rule.until.unwrap_or(0);
+    record.cost = rule.limits().map_or(1, |limits| limits.quota.cost);
+    if let RuleOrigin::Automatic(pattern) = &rule.origin {
+        record.pattern = **pattern;
+    }
+    let cost = record.cost;
+    let budget = |rate| Quota { cost, ..Quota::of(rate) }.limit(largest_packet, now);
+    let continued = |rate: Option<Rate>, old: &Limit| {
+        let mut limit = rate.map_or(Zeroable::zeroed(), budget);
+        let kept = rate.is_some() && follow(&mut limit, old, now);
+        (limit, kept)
+    };
+    record.total = continued(budgets.total_rate, &old.total).0;
+    record.proven_total = continued(budgets.proven_total_rate(), &old.proven_total).0;
+    let (destination, kept) = continued(budgets.destination_rate, &old.destination);
+    (record.destination, record.destination_salt) = (destination, if kept { old.destination_salt } else { random() });
+    record.challenge = budgets.challenge.is_some().into();
+    record.admits_retries = budgets.challenge.is_some_and(|challenge| challenge.admit_retries).into();
+
     let limits = match &rule.effect {
         Effect::Pass => return layout::Rule { action: layout::Rule::PASS, ..record },
         Effect::Drop => return layout::Rule { action: layout::Rule::DROP, ..record },
+        Effect::Budget(_) => return layout::Rule { action: layout::Rule::BUDGET, ..record },
         Effect::Limit(limits) => limits,
     };
     let Limits { quota, prefix_lengths, .. } = *limits;
-    let old = old.copied().unwrap_or(Zeroable::zeroed());
     let same_sources = old.prefix_lengths == prefix_lengths.map(u32::from);
-    let budget = |rate| Quota { cost: quota.cost, ..Quota::of(rate) }.limit(largest_packet, now);
-
-    record.cost = quota.cost;
     record.prefix_lengths = prefix_lengths.map(u32::from);
     record.ban = limits.ban.map_or(Zeroable::zeroed(), |terms| terms.policy());
     record.limit = quota.limit(largest_packet, now).carrying(now);
@@ -124,24 +162,25 @@ fn record(rule: &Rule, slot: u32, old: Option<&layout::Rule>, largest_packet: u3
     let kept = same_sources && follow(&mut record.limit, &old.limit, now);
     record.keying = if kept { old.keying } else { Keying::pair(prefix_lengths, random()) };
 
-    if let Some(rate) = limits.subnet_rate {
+    if budgets.challenge.is_some() {
+        let algorithm = if quota.algorithm.has_burst() { quota.algorithm } else { Algorithm::TokenBucket };
+        record.proven = Quota { algorithm, ..quota }.limit(largest_packet, now);
+        follow(&mut record.proven, &old.proven, now);
+    }
+    if let Some(rate) = budgets.subnet_rate {
         record.subnet = budget(rate);
         let kept = same_sources && follow(&mut record.subnet, &old.subnet, now);
         let lengths = [0, 1].map(|family| SUBNET_LENGTHS[family].min(prefix_lengths[family]));
         record.subnet_keying = if kept { old.subnet_keying } else { Keying::pair(lengths, random()) };
     }
-    if let Some(rate) = limits.total_rate {
-        record.total = budget(rate);
-        follow(&mut record.total, &old.total, now);
-    }
-    if limits.subnet_rate.or(limits.total_rate).is_none() {
+    if !budgets.are_on() {
         record.longest_tick_ns = by_tick::longest_tick(&record.limit);
     }
     if limits.shared {
         record.report_after = report_after(&quota, largest_packet);
     }
     // A lease's packets never reach the other budgets, or the fleet.
-    if limits.subnet_rate.or(limits.total_rate).is_none() && !limits.shared {
+    if !budgets.are_on() && !limits.shared {
         let packet = if quota.rate.pace().bytes { largest_packet } else { 1 };
         record.lease = leases::size(&record.limit, quota.rate.pace(), u64::from(quota.cost) * u64::from(packet));
     }

@@ -5,12 +5,13 @@ use std::{collections::HashMap, ops::Range};
 use ratelimit_common::{
     address::Family,
     layout::{Features, ProgramConfig},
-    packet::{Fragment, Packet, SCTP, SYN, TCP, UDP},
-    tables::{AddressTable, Row, SHAPES, class, shape},
+    packet::{Fragment, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP},
+    payload::Payloads,
+    tables::{AddressTable, FLAG_ROWS, Row, SHAPES, class, shape},
 };
 
 use crate::{
-    config::{Addresses, Config, Match, Rule},
+    config::{Addresses, Config, Filter, Match, Numbers, Rule},
     units::Ports,
 };
 
@@ -27,6 +28,14 @@ pub struct Tables {
     destinations: AddressTable,
     port_rows: Option<u32>,
     source_port_rows: Option<u32>,
+    length_rows: Option<u32>,
+    ttl_rows: Option<u32>,
+    flag_rows: Option<u32>,
+    /// By rule.
+    pub(super) payloads: Vec<Payloads>,
+    extra: Rules,
+    /// The rules that may not match though the tables say so.
+    conditional: Rules,
     has_sources: bool,
     has_destinations: bool,
     established: Rules,
@@ -57,6 +66,17 @@ impl Tables {
         tables.add_field(shapes(rules));
         tables.port_rows = ports(rules, |matches| &matches.ports).map(|sets| tables.add_field(sets));
         tables.source_port_rows = ports(rules, |matches| &matches.source_ports).map(|sets| tables.add_field(sets));
+        tables.length_rows = numbers(rules, 1 << 16, |matches| &matches.length).map(|sets| tables.add_field(sets));
+        tables.ttl_rows = numbers(rules, 256, |matches| &matches.ttl).map(|sets| tables.add_field(sets));
+        tables.flag_rows = flags(rules).map(|sets| tables.add_field(sets));
+        for (index, Rule { matches: Match { payload, .. }, extra, until, .. }) in rules.iter().enumerate() {
+            let lists = [&payload.wanted, &payload.unwanted].map(|list| list.as_deref().unwrap_or_default());
+            let [wanted, unwanted] = lists.map(|list| list.len() as u16);
+            tables.payloads.push(Payloads { row: tables.rows.len() as u32, wanted, unwanted });
+            tables.rows.extend(lists.concat().into_iter().flat_map(|payload| bytemuck::cast::<_, [Row; 3]>(payload.0)));
+            tables.extra |= Rules::from(*extra) << index;
+            tables.conditional |= Rules::from(payload.is_given() || until.is_some()) << index;
+        }
         if tables.has_sources {
             tables.sources = tables.add_addresses(rules, |matches| &matches.from, [&config.allow, &config.deny])?;
         }
@@ -70,6 +90,16 @@ impl Tables {
         (program.sources, program.destinations) = (self.sources, self.destinations);
         program.port_rows = self.port_rows.unwrap_or(0);
         program.source_port_rows = self.source_port_rows.unwrap_or(0);
+        program.length_rows = self.length_rows.unwrap_or(0);
+        program.ttl_rows = self.ttl_rows.unwrap_or(0);
+        program.flag_rows = self.flag_rows.unwrap_or(0);
+        program.first_automatic = self.payloads.len() as u32;
+        program.extra_rules = row(self.extra);
+        program.features.set(Features::LENGTH_TABLE, self.length_rows.is_some());
+        program.features.set(Features::TTL_TABLE, self.ttl_rows.is_some());
+        program.features.set(Features::FLAGS_TABLE, self.flag_rows.is_some());
+        program.features.set(Features::EXTRA_RULES, self.extra != 0);
+        program.features.set(Features::CONDITIONS, self.conditional != 0);
         program.established_rules = row(self.established);
         program.unestablished_rules = row(self.unestablished);
         program.features.set(Features::SOURCE_TABLE, self.has_sources);
@@ -81,7 +111,9 @@ impl Tables {
 
     /// The rules that match every packet that this one does, itself included. None if it matches nothing.
     pub(super) fn covering(&self, rule: usize, spare_established: bool) -> Option<Rules> {
-        let mut covering = Rules::MAX;
+        // An extra rule hides no other, and none hides it.
+        let is_extra = self.extra >> rule & 1 == 1;
+        let mut covering = if is_extra { 0 } else { !(self.extra | self.conditional) } | 1 << rule;
         for field in &self.fields {
             let sets = self.rows[field.clone()].iter().map(|&[low, high]| Rules::from(low) | Rules::from(high) << 64);
             covering &= sets.filter(|set| set >> rule & 1 == 1).reduce(|a, b| a & b)?;
@@ -243,17 +275,22 @@ impl Classes {
 fn shapes(rules: &[Rule]) -> Vec<Rules> {
     let mut sets = vec![0; SHAPES as usize];
     for protocol in 0..256 {
-        for fragment in [Fragment::Whole, Fragment::First, Fragment::Later] {
-            let has_header = fragment != Fragment::Later;
-            let has_ports = has_header && matches!(protocol, TCP | UDP | SCTP);
+        for fragment in [Fragment::Whole, Fragment::First, Fragment::Later, Fragment::Followed] {
+            let (has_header, is_orphan) =
+                (matches!(fragment, Fragment::Whole | Fragment::First), fragment == Fragment::Later);
+            let has_ports = !is_orphan && matches!(protocol, TCP | UDP | SCTP);
             for syn in [false, true].into_iter().filter(|&syn| !syn || (protocol == TCP && has_header)) {
                 let packet = Packet { protocol, fragment, tcp_flags: if syn { SYN } else { 0 }, ..Packet::EMPTY };
                 sets[shape(&packet) as usize] = rules_where(rules, |matches| {
                     matches.protocols.as_ref().is_none_or(|list| list.iter().any(|named| named.includes(protocol)))
                         && (has_ports || (matches.ports.is_none() && matches.source_ports.is_none()))
-                        && matches.syn.is_none_or(|wanted| has_header && wanted == syn)
+                        && matches.syn.is_none_or(|wanted| !is_orphan && wanted == syn)
+                        && matches.orphans.is_none_or(|wanted| wanted == is_orphan)
+                        && (!matches.payload.is_given() || (has_header && matches!(protocol, TCP | UDP)))
+                        && (!matches.tcp_flags.is_given() || (has_header && protocol == TCP))
+                        && (!matches.icmp_types.is_given() || (has_header && matches!(protocol, ICMP | ICMPV6)))
                         && matches.fragments.is_none_or(|wanted| wanted == (fragment != Fragment::Whole))
-                        && (matches.established != Some(true) || (has_header && !syn && matches!(protocol, TCP | UDP)))
+                        && (matches.established != Some(true) || (!is_orphan && !syn))
                 });
             }
         }
@@ -266,14 +303,45 @@ fn ports(rules: &[Rule], field: fn(&Match) -> &Option<Vec<Ports>>) -> Option<Vec
     rules.iter().find(|rule| field(&rule.matches).is_some())?;
     let mut sets = vec![rules_where(rules, |matches| field(matches).is_none()); 1 << 16];
     for (index, rule) in rules.iter().enumerate() {
-        let mut ranges = field(&rule.matches).clone().unwrap_or_default();
-        ranges.sort_unstable_by_key(|ports| ports.first);
-        let mut done = 0;
-        for Ports { first, last } in ranges {
-            let end = done.max(usize::from(last) + 1);
-            sets[done.max(first.into())..end].iter_mut().for_each(|set| *set |= 1 << index);
-            done = end;
-        }
+        for_each_covered(&mut sets, field(&rule.matches).clone().unwrap_or_default(), |set| *set |= 1 << index);
     }
     Some(sets)
+}
+
+/// None if no rule has this key.
+fn numbers<const MAX: u16>(
+    rules: &[Rule],
+    count: usize,
+    field: fn(&Match) -> &Filter<Numbers<MAX>>,
+) -> Option<Vec<Rules>> {
+    rules.iter().find(|rule| field(&rule.matches).is_given())?;
+    let mut sets = vec![rules_where(rules, |matches| field(matches).wanted.is_none()); count];
+    for (index, Filter { wanted, unwanted }) in rules.iter().map(|rule| field(&rule.matches)).enumerate() {
+        let ranges = |list: &Option<Vec<Numbers<MAX>>>| list.iter().flatten().map(|numbers| numbers.0).collect();
+        for_each_covered(&mut sets, ranges(wanted), |set| *set |= 1 << index);
+        for_each_covered(&mut sets, ranges(unwanted), |set| *set &= !(1 << index));
+    }
+    Some(sets)
+}
+
+/// None if no rule names a TCP flag or an ICMP type.
+fn flags(rules: &[Rule]) -> Option<Vec<Rules>> {
+    rules.iter().find(|rule| rule.matches.tcp_flags.is_given() || rule.matches.icmp_types.is_given())?;
+    let accepts = |row: u32, Match { tcp_flags, icmp_types, .. }: &Match| match row {
+        0..256 => !icmp_types.is_given() && tcp_flags.accepts(|flags| flags.has(row)),
+        256..512 => !tcp_flags.is_given() && icmp_types.accepts(|types| types.has(row - 256)),
+        _ => !tcp_flags.is_given() && !icmp_types.is_given(),
+    };
+    Some((0..FLAG_ROWS).map(|row| rules_where(rules, |matches| accepts(row, matches))).collect())
+}
+
+/// Once for each, however the ranges overlap.
+fn for_each_covered(sets: &mut [Rules], mut ranges: Vec<Ports>, change: impl Fn(&mut Rules)) {
+    ranges.sort_unstable_by_key(|ports| ports.first);
+    let mut done = 0;
+    for Ports { first, last } in ranges {
+        let end = done.max(usize::from(last) + 1);
+        sets[done.max(first.into())..end].iter_mut().for_each(&change);
+        done = end;
+    }
 }

@@ -8,6 +8,7 @@ use ratelimit_common::{
 };
 
 use super::{capture::Record, link_type::LinkType};
+use crate::policy::model::SIMULATED_INTERFACE;
 
 const ETHERNET_HEADER: usize = 14;
 /// The kernel's `PACKET_OUTGOING`.
@@ -54,6 +55,7 @@ impl<'a> Captured<'a> {
         };
         let ethernet = protocol_at.map(|at| {
             let mut ethernet = [0; ETHERNET_HEADER];
+            ethernet[..6].copy_from_slice(&SIMULATED_INTERFACE.mac.to_be_bytes()[2..]);
             ethernet[12..].copy_from_slice(&header[at..at + 2]);
             ethernet
         });
@@ -76,6 +78,11 @@ impl<'a> Captured<'a> {
         self.filler.set(0xff);
         let _ = parse(&mut other);
         if result != Err(Reason::NotIp) && other.source == packet.source { Parsed::Partial } else { Parsed::Anonymous }
+    }
+
+    /// What was stored, from where the parser's offsets start.
+    pub fn stored(&self) -> Vec<u8> {
+        [self.link_header(), self.body].concat()
     }
 
     /// What was stored of the last `size` bytes of the frame.

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use ratelimit_common::{
     Reason, Verdict,
     address::Address,
+    flows::Sender,
     layout::{NO_RULE_SLOT, SLOTS},
     packet::{Fragment, Packet, TCP, UDP},
 };
@@ -48,6 +49,8 @@ struct Replay<'a> {
     prefix_lengths: [u8; 2],
     /// Whether the policy asks for sockets on more than the SSH ports.
     asks_for_sockets: bool,
+    /// Whether a verdict can depend on a packet's bytes, or on what was sent before it. Then none may wait.
+    reads_frames: bool,
     /// Packets by slot, reason, and whether a dry run decided them.
     verdicts: Vec<[[u64; 2]; Reason::ALL.len()]>,
     sources: Busiest<Counts>,
@@ -75,6 +78,7 @@ impl<'a> Replay<'a> {
             prefix_lengths: [0, 1].map(longest),
             asks_for_sockets: policy.config.spare_established
                 || policy.rules.iter().any(|rule| rule.matches.established.is_some()),
+            reads_frames: policy.wants_flows() || policy.rules.iter().any(|rule| rule.matches.payload.is_given()),
             verdicts: vec![Default::default(); SLOTS],
             sources: Busiest::start(),
             suggester: options.suggest.then(|| Suggester::new(policy)),
@@ -105,6 +109,9 @@ impl<'a> Replay<'a> {
         let ip = || packet.source.to_ip(packet.family);
         if has_source && self.options.local.iter().any(|span| span.contains(ip())) {
             self.report.left_out.local += 1;
+            if parsed.is_ok() {
+                self.model.send(&packet, Sender::Host, now);
+            }
             return;
         }
         self.warnings.partial += u64::from(partial);
@@ -113,12 +120,15 @@ impl<'a> Replay<'a> {
             self.warnings.saw_outbound(ip().into());
         }
 
+        if self.reads_frames {
+            self.model.hold(&frame.stored());
+        }
         if let Err(reason) = parsed {
             self.count(has_source.then_some(&packet), self.model.unparsed(reason));
         } else if let Some(sizes) = merged::split(&packet, frame.tail(packet.size), self.options.mtu) {
             self.report.merged.frames += 1;
             self.report.merged.packets += sizes.len() as u64;
-            sizes.for_each(|size| self.enqueue(Packet { size, ..packet }, now));
+            sizes.for_each(|size| self.enqueue(Packet { size, length: size, ..packet }, now));
         } else {
             self.enqueue(packet, now);
         }
@@ -126,7 +136,7 @@ impl<'a> Replay<'a> {
 
     fn enqueue(&mut self, packet: Packet, now: u64) {
         self.queue.push((packet, now));
-        if self.queue.len() == LOOK_AHEAD {
+        if self.reads_frames || self.queue.len() == LOOK_AHEAD {
             self.work_off();
         }
     }
@@ -134,11 +144,11 @@ impl<'a> Replay<'a> {
     fn work_off(&mut self) {
         let mut queue = std::mem::take(&mut self.queue);
         self.model.prefetch(queue.iter().map(|(packet, _)| packet));
-        queue.drain(..).for_each(|(packet, now)| self.decide(&packet, now));
+        queue.drain(..).for_each(|(mut packet, now)| self.decide(&mut packet, now));
         self.queue = queue;
     }
 
-    fn decide(&mut self, packet: &Packet, now: u64) {
+    fn decide(&mut self, packet: &mut Packet, now: u64) {
         let verdict = self.model.decide(packet, now);
         self.count(Some(packet), verdict);
         if verdict.reason.refuses() && verdict.reason != Reason::Denied && self.may_be_established(packet) {

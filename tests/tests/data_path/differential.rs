@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ratelimit_common::{Reason, packet::Packet};
+use ratelimit_common::Reason;
 use ratelimit_tests::{
     frames::{fragment, from, tagged},
     rng,
@@ -50,17 +50,18 @@ fn both_give_every_packet_the_same_verdict() {
     let limiter = Limiter::new(CONFIG);
     let site = Site::simulated(&limiter.policy, 1500);
     let model = Model::with_slots(&limiter.policy, &site, limiter.kernel.slots().clone());
-    let (mut rng, mut packet, mut seen) = (rng(), Packet::EMPTY, BTreeSet::new());
+    let (mut rng, mut seen) = (rng(), BTreeSet::new());
     for step in 0..600 {
         let frame = frame(&mut rng);
         for _ in 0..rng.choice([1, 1, 2, 8]).unwrap() {
-            let expected = model.receive(&frame[..], false, limiter.now(), &mut packet);
+            let expected = model.receive(&mut frame.clone(), limiter.now());
             assert_eq!(limiter.verdict(&frame), expected, "step {step}: {frame:x?}");
             seen.insert(expected.reason);
             let longest = rng.choice([1, MILLISECOND, 40 * MILLISECOND]).unwrap();
             limiter.wait(rng.u64(..longest));
         }
     }
-    let needs_sockets = [Reason::Ssh, Reason::Established];
+    let needs_sockets =
+        [Reason::Ssh, Reason::Established, Reason::Outbound, Reason::Challenged, Reason::DestinationLimit];
     assert_eq!(seen, Reason::ALL.into_iter().filter(|reason| !needs_sockets.contains(reason)).collect());
 }

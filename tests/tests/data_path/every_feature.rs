@@ -6,12 +6,17 @@ use crate::A;
 
 const CONFIG: &str = "
     spare_established = true
+    auto = true
     ssh_port = [22, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]
     allow = '10.9.9.9'
     deny_files = 'deny.txt'
     cluster = { redis = 'redis://127.0.0.1:1' }
     rule = [
         { name = 'keys', from = '10.8.0.0/16', to = '2001:db8::1', source_ports = 2, established = true, action = 'drop' },
+        { name = 'junk', ports = 106, length = '0-99', ttl = '1-99', payload = { hex = '00' }, action = 'drop' },
+        { name = 'flags', tcp_flags = 'fin', action = 'drop' },
+        { name = 'more', ports = 108, extra = true, total_rate = '2/h' },
+        { name = 'web', ports = 107, rate = '4/h', challenge = true, destination_rate = '9/h', ban = { after = 9, for = '1s' } },
         { name = 'trial', ports = 100, rate = '1/h', dry_run = true, ban = { after = 1, for = '1s' } },
         { name = 'token', ports = 101, rate = '3/h', shared = true, ban = { after = 99, for = '1s' } },
         { name = 'leaky', ports = 102, rate = '3/h', algorithm = 'leaky-bucket', subnet_rate = '9/h' },
@@ -28,14 +33,14 @@ fn every_algorithm_and_feature_works_in_one_program() {
     let entry = |n: u32| format!("10.7.{}.{}\n2001:db8:{:x}::/48\n", n / 128, n % 128 * 2, 2 * n + 2);
     sandbox.write("deny.txt", (0..2000).map(entry).collect::<String>());
     let config = sandbox.write("all.toml", CONFIG);
-    let _daemon = Daemon::start(&format!("--iface d0 --config {config} --for 1h --log-level debug"));
+    let _daemon = Daemon::start(&format!("--iface d0 --config {config} --for 1h"));
 
     let program = Program::on("d0");
     for source in [A, "2001:db8:1::1"] {
-        let passed = [100, 101, 102, 104, 105].map(|port| program.passed(&from(source).udp(port), 9));
-        assert_eq!(passed, [9, 3, 1, 5, 6]);
+        let passed = [100, 101, 102, 104, 105, 106, 107].map(|port| program.passed(&from(source).udp(port), 9));
+        assert_eq!(passed, [9, 3, 1, 5, 6, 0, 4]);
     }
-    assert_eq!(program.passed(&from(A).udp(103), 9), 4);
+    assert_eq!([103, 108].map(|port| program.passed(&from(A).udp(port), 9)), [4, 2]);
     let denied =
         ["10.7.3.8", "10.7.3.9", "2001:db8:80::1", "2001:db8:81::1"].map(|ip| !program.passes(&from(ip).udp(9)));
     assert_eq!(denied, [true, false, true, false]);

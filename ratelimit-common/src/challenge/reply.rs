@@ -1,0 +1,146 @@
+//! Turns a frame into its answer, which is never longer.
+
+use super::{attempts, cookie, dns::MAX_QUERY};
+use crate::{
+    Host, Now,
+    address::{Address, Family},
+    layout::Features,
+    limit::token_bucket,
+    packet::{ACK, FIN, Fragment, Packet, RST, SYN, TCP},
+};
+
+const HOP_LIMIT: u64 = 64;
+const IP_HEADER: [u16; 2] = [20, 40];
+const TCP_HEADER: u32 = 20;
+
+/// The frame in hand, as something to write to.
+pub trait Rewrite: Copy {
+    fn store<const N: usize>(self, at: u32, bytes: [u8; N]) -> Option<()>;
+    fn truncate(self, length: u32) -> Option<()>;
+}
+
+/// Whether the frame can be answered, and `--reply-rate` has room. If so, it is counted as answered.
+#[inline(never)]
+pub(super) fn is_allowed<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> bool {
+    let (controls, interface) = (&host.cache().controls, &host.config().interface);
+    let is_plain = packet.fragment == Fragment::Whole
+        && packet.is_pppoe == 0
+        && packet.transport_at == packet.network_at + packet.family.pick(&IP_HEADER)
+        && packet.tcp_flags & (RST | FIN) == 0
+        && packet.source_port != 0;
+    if !is_plain || !is_unicast(packet.family, packet.source) || !is_unicast(packet.family, packet.destination) {
+        return false;
+    }
+    let is_ours = |macs: [u8; 8]| u64::from_be_bytes(macs) >> 8 & !0xfe == interface.mac << 8;
+    if !host.features().has(Features::RAW_IP) && !host.load::<8>(0, 8).is_some_and(is_ours) {
+        return false;
+    }
+    if controls
+        .mute
+        .iter()
+        .map_while(|index| Some(index.get()).filter(|&index| index != 0))
+        .any(|index| index == interface.index)
+    {
+        return false;
+    }
+    if !token_bucket::spend(host, &host.limits().replies, &controls.reply_budget, host.clock(), 1) {
+        host.fetch_add(&controls.replies_withheld, 1);
+        return false;
+    }
+    host.fetch_add(&controls.replies_sent, 1);
+    if controls.challenged_at.get() != now.earliest {
+        controls.challenged_at.set(now.earliest);
+    }
+    true
+}
+
+#[inline(always)]
+fn is_unicast(family: Family, address: Address) -> bool {
+    match (family, address.high >> 56) {
+        (Family::V4, 0 | 127 | 224..) | (Family::V6, 0xff) => false,
+        (Family::V4, _) => true,
+        // `::`, `::1`, and IPv4 in disguise.
+        (Family::V6, _) => address.high != 0,
+    }
+}
+
+/// For a frame whose verdict is to reply. None if the driver would not let it be written.
+#[inline(always)]
+pub fn write<'a>(host: impl Host<'a>, frame: impl Rewrite, packet: &Packet, now: Now) -> Option<()> {
+    let (at, ports) = (u32::from(packet.transport_at), packet.port << 16 | packet.source_port);
+    let length = if packet.protocol == TCP { TCP_HEADER } else { packet.end() - at };
+    let Packet { source, destination, .. } = packet;
+    let pseudo = [source.high, source.low, destination.high, destination.low].into_iter().map(halves).sum::<u64>()
+        + u64::from(packet.protocol + length + (ports >> 16) + (ports & 0xffff));
+
+    frame.store(at, ports.to_be_bytes())?;
+    if packet.protocol == TCP {
+        let is_probe = host.challenges().attempts.probed_for(attempts::key(host, packet), packet, now).is_some();
+        let (flags, acknowledgement) = if is_probe {
+            (ACK, packet.words[0].wrapping_add(1))
+        } else {
+            (SYN | ACK, cookie::acknowledgement(host, packet, now))
+        };
+        let numbers = u64::from(!acknowledgement) << 32 | u64::from(acknowledgement);
+        let rest = u64::from(5 << 12 | flags) << 48 | 0xffff << 32;
+        frame.store(at + 4, numbers.to_be_bytes())?;
+        frame.store(at + 12, (rest | checksum(pseudo + halves(numbers) + halves(rest)) << 16).to_be_bytes())?;
+    } else {
+        // A response, truncated. It keeps the query's wishes for recursion and for no checking.
+        let flags = u16::from_be_bytes(host.load::<2>(at + 10, 2)?) & 0x0110 | 0x8200;
+        frame.store(at + 10, flags.to_be_bytes())?;
+        let sum = checksum(pseudo + u64::from(length) + sum_of(host, at + 8, length - 8)?);
+        frame.store(at + 6, if sum == 0 { 0xffff } else { sum as u16 }.to_be_bytes())?;
+    }
+    network_header(frame, packet, length)?;
+    if !host.features().has(Features::RAW_IP) {
+        frame.store(0, host.load::<6>(6, 6)?)?;
+        let [_, _, mac @ ..] = host.config().interface.mac.to_be_bytes();
+        frame.store(6, mac)?;
+    }
+    frame.truncate(at + length)
+}
+
+#[inline(always)]
+fn network_header(frame: impl Rewrite, packet: &Packet, length: u32) -> Option<()> {
+    let (at, protocol, length) = (u32::from(packet.network_at), u64::from(packet.protocol), u64::from(length));
+    let Packet { source, destination, .. } = packet;
+    if packet.family == Family::V6 {
+        let words = [
+            6 << 60 | length << 16 | protocol << 8 | HOP_LIMIT,
+            destination.high,
+            destination.low,
+            source.high,
+            source.low,
+        ];
+        return (0..).zip(words).try_for_each(|(index, word)| frame.store(at + 8 * index, word.to_be_bytes()));
+    }
+    // It may not be fragmented, and so needs no identifier.
+    let (first, second) = (0x45 << 56 | (20 + length) << 32 | 0x4000, HOP_LIMIT << 24 | protocol << 16);
+    let addresses = destination.high | source.high >> 32;
+    frame.store(at, first.to_be_bytes())?;
+    frame.store(at + 8, ((second | checksum(halves(first) + second + halves(addresses))) as u32).to_be_bytes())?;
+    frame.store(at + 12, addresses.to_be_bytes())
+}
+
+#[inline(always)]
+fn halves(word: u64) -> u64 {
+    (word >> 32) + (word & 0xffff_ffff)
+}
+
+#[inline(always)]
+fn checksum(sum: u64) -> u64 {
+    let fold = |sum: u64| (sum >> 16) + (sum & 0xffff);
+    !fold(fold(fold(halves(sum)))) & 0xffff
+}
+
+/// The query's own checksum is no help, as it may be wrong or left to a device to finish.
+#[inline(always)]
+fn sum_of<'a>(host: impl Host<'a>, start: u32, length: u32) -> Option<u64> {
+    let mut sum = 0;
+    for done in (0..MAX_QUERY).step_by(16).take_while(|&done| done < length) {
+        let bytes = u128::from_be_bytes(host.load::<16>(start + done, length - done)?);
+        sum += halves((bytes >> 64) as u64) + halves(bytes as u64);
+    }
+    Some(sum)
+}

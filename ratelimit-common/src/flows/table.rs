@@ -1,0 +1,168 @@
+//! A table of flows that needs neither a map lookup nor the daemon: eight places for each key, and the stalest goes.
+
+use super::FlowKey;
+use crate::{
+    Atomics, HalfWord, Word,
+    opaque::{least, opaque},
+};
+
+const SETS: usize = 1 << 15;
+const WAYS: usize = 8;
+pub const CAPACITY: usize = SETS * WAYS;
+const KIND_BITS: u32 = 3;
+const MINUTE: u32 = 56;
+/// For this long a flow that awaits its first reply outranks any idle one.
+const YOUNG: u32 = 8;
+
+/// Time in the tables, in units of 1.07 s.
+#[inline(always)]
+pub fn seconds(now: u64) -> u32 {
+    (now >> 30) as u32
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Kind {
+    /// TCP that this side has reset, or a place that was never used.
+    Closed,
+    Opening,
+    Open,
+    /// This side has sent its FIN.
+    Closing,
+    /// DNS, NTP or a ping.
+    Query,
+    Datagrams,
+    /// Datagrams that the other side began.
+    Answered,
+}
+
+impl Kind {
+    #[inline(always)]
+    fn of(state: u32) -> Self {
+        match state % (1 << KIND_BITS) {
+            1 => Self::Opening,
+            2 => Self::Open,
+            3 => Self::Closing,
+            4 => Self::Query,
+            5 => Self::Datagrams,
+            6 => Self::Answered,
+            _ => Self::Closed,
+        }
+    }
+
+    /// For how long after this side's last packet a flow holds.
+    #[inline(always)]
+    const fn lifetime(self) -> u32 {
+        match self {
+            Self::Closed => 0,
+            Self::Opening => 2 * MINUTE,
+            Self::Query => 5 * MINUTE,
+            Self::Closing | Self::Answered => 60 * MINUTE,
+            Self::Datagrams => 24 * 60 * MINUTE,
+            Self::Open => 30 * 24 * 60 * MINUTE,
+        }
+    }
+}
+
+#[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
+#[repr(C)]
+pub struct Entry {
+    key: Word,
+    /// When it ends, then its kind.
+    state: HalfWord,
+    /// The replies that it still admits. An answered flow has its local port here.
+    pub credit: HalfWord,
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        Kind::of(self.state.get())
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, now: u64) -> bool {
+        seconds(now) < self.state.get() >> KIND_BITS
+    }
+
+    /// Whether this side has sent something in that many seconds, given the kind.
+    #[inline(always)]
+    pub(crate) fn was_used_within(&self, kind: Kind, span: u32, now: u64) -> bool {
+        seconds(now) + kind.lifetime() <= (self.state.get() >> KIND_BITS) + span
+    }
+
+    /// True if that changed it. A write for each packet would take the line from the CPU that reads it.
+    #[inline(always)]
+    pub(crate) fn renew(&self, kind: Kind, now: u64) -> bool {
+        let state = (seconds(now) + kind.lifetime()) << KIND_BITS | kind as u32;
+        let differs = self.state.get() != state;
+        if differs {
+            self.state.set(state);
+        }
+        differs
+    }
+
+    #[inline(always)]
+    fn rank(&self, now: u64) -> u32 {
+        let state = self.state.get();
+        let is_young = |kind: Kind| {
+            state.wrapping_sub((seconds(now) + kind.lifetime() - YOUNG) << KIND_BITS) < (YOUNG + 2) << KIND_BITS
+        };
+        if is_young(Kind::Opening) | is_young(Kind::Query) { state | 1 << 31 } else { state }
+    }
+}
+
+#[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
+#[repr(C)]
+pub struct Table {
+    /// A byte of each key in a set. These fit the CPU's cache, and are all that a flood reads.
+    fingerprints: [Word; SETS],
+    sets: [[Entry; WAYS]; SETS],
+}
+
+#[inline(always)]
+fn fingerprint(key: u64) -> u64 {
+    u64::from((key >> 32) as u8)
+}
+
+impl Table {
+    /// Wrong for 3% of the keys that a full table lacks.
+    #[inline(always)]
+    pub fn may_have(&self, key: FlowKey) -> bool {
+        const ONES: u64 = u64::MAX / 255;
+        let differences = self.fingerprints[key.slot::<SETS>()].get() ^ (fingerprint(key.0) * ONES);
+        differences.wrapping_sub(ONES) & !differences & (ONES << 7) != 0
+    }
+
+    /// It may have ended.
+    #[inline(always)]
+    pub fn find(&self, key: FlowKey) -> Option<&Entry> {
+        self.may_have(key).then_some(())?;
+        let set = &self.sets[key.slot::<SETS>()];
+        set.iter().position(|entry| entry.key.get() == key.0).map(|way| &set[opaque(way) % WAYS])
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, key: FlowKey, now: u64) -> bool {
+        self.find(key).is_some_and(|entry| entry.holds(now))
+    }
+
+    /// Gives the key a place, which still has the state of whichever flow had it. None if another CPU got in first.
+    #[inline(never)]
+    pub(crate) fn claim(&self, atomics: impl Atomics, key: FlowKey, now: u64) -> Option<&Entry> {
+        let set = &self.sets[key.slot::<SETS>()];
+        let stalest = (0..WAYS).map(|way| u64::from(set[way].rank(now)) << 3 | way as u64).fold(u64::MAX >> 1, least);
+        let way = opaque(stalest as usize) % WAYS;
+        let old = set[way].key.get();
+        (atomics.compare_and_swap(&set[way].key, old, key.0) == old).then_some(())?;
+        let change = fingerprint(key.0).wrapping_sub(fingerprint(old)) << (8 * way);
+        atomics.fetch_add(&self.fingerprints[key.slot::<SETS>()], change);
+        Some(&set[way])
+    }
+
+    #[cfg(not(target_arch = "bpf"))]
+    pub fn count(&self, now: u64) -> usize {
+        let used = self.sets.iter().zip(&self.fingerprints).filter(|(_, fingerprints)| fingerprints.get() != 0);
+        used.map(|(set, _)| set.iter().filter(|entry| entry.holds(now)).count()).sum()
+    }
+}

@@ -1,0 +1,94 @@
+//! What an automatic rule matches. It is compared field by field, so a new one needs no new tables and no new program.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    address::Address,
+    packet::{Fragment, Packet},
+};
+
+pub const MAX_AUTOMATIC: u32 = 8;
+
+/// Both ends are in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Range {
+    pub first: u32,
+    pub span: u32,
+}
+
+impl Range {
+    pub const ALL: Self = Self { first: 0, span: u32::MAX };
+
+    #[inline(always)]
+    fn has(self, number: u32) -> bool {
+        number.wrapping_sub(self.first) <= self.span
+    }
+}
+
+/// Some bits of a word, and what they must be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Bits {
+    pub mask: u64,
+    pub value: u64,
+}
+
+impl Bits {
+    #[inline(always)]
+    fn are_in(self, word: u64) -> bool {
+        word & self.mask == self.value
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pattern {
+    /// Of the word that [`Self::header_of`] makes.
+    pub header: Bits,
+    pub length: Range,
+    pub ttl: Range,
+    /// Of the top half of the source.
+    pub source: Bits,
+    /// Zero for any.
+    pub destination: Address,
+    /// Of the payload's first eight bytes, of which it must have `payload_length`.
+    pub payload: Bits,
+    pub payload_length: u64,
+}
+
+impl Pattern {
+    /// The lowest bit of each field in the header's word.
+    pub const PORT: u32 = 0;
+    pub const SOURCE_PORT: u32 = 16;
+    pub const PROTOCOL: u32 = 32;
+    pub const TCP_FLAGS: u32 = 40;
+    pub const ICMP_TYPE: u32 = 48;
+    pub const FAMILY: u32 = 56;
+    pub const IS_FRAGMENT: u32 = 57;
+    /// A later fragment whose first did not pass.
+    pub const IS_ORPHAN: u32 = 58;
+
+    #[inline(always)]
+    pub fn header_of(packet: &Packet) -> u64 {
+        u64::from(packet.source_port << Self::SOURCE_PORT | packet.port)
+            | u64::from(packet.protocol) << Self::PROTOCOL
+            | u64::from(packet.tcp_flags) << Self::TCP_FLAGS
+            | u64::from(packet.icmp >> 8) << Self::ICMP_TYPE
+            | (packet.family as u64) << Self::FAMILY
+            | u64::from(packet.fragment != Fragment::Whole) << Self::IS_FRAGMENT
+            | u64::from(packet.fragment == Fragment::Later) << Self::IS_ORPHAN
+    }
+
+    #[inline(always)]
+    pub fn matches(&self, packet: &Packet, first_bytes: impl FnOnce() -> u64) -> bool {
+        let Address { high, low } = self.destination;
+        self.header.are_in(Self::header_of(packet))
+            && self.length.has(packet.length)
+            && self.ttl.has(packet.hop_limit)
+            && self.source.are_in(packet.source.high)
+            && (high | low == 0 || (high == packet.destination.high && low == packet.destination.low))
+            && (self.payload_length == 0
+                || (self.payload_length <= packet.payload_length().into() && self.payload.are_in(first_bytes())))
+    }
+}

@@ -1,0 +1,65 @@
+//! Requests to the kernel's networking, as bytes.
+
+use anyhow::{Context, Result, bail};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
+};
+use netlink_sys::Socket;
+
+/// A dump is interrupted whenever another program adds or removes one of its items.
+const DUMP_ATTEMPTS: usize = 100;
+
+fn message(kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
+    let length = 16 + payload.len() as u32;
+    [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], payload].concat()
+}
+
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+/// The value of the attribute that these kinds lead to, each nested in the one before.
+pub fn find<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    path.iter().try_fold(attributes, |attributes, &kind| {
+        let found = NlasIterator::new(attributes).map_while(Result::ok).find(|each| each.kind() == kind)?;
+        let length = found.length().into();
+        found.into_inner().get(4..length)
+    })
+}
+
+/// Fails with an `io::Error` if the kernel refuses.
+pub fn request(protocol: isize, kind: u16, flags: u16, payload: &[u8]) -> Result<()> {
+    exchange(protocol, &message(kind, flags | NLM_F_ACK, payload), |_| Some(())).map(drop)
+}
+
+/// What `read` makes of each answer's payload. An interrupted dump may have left any out, and is made again.
+pub fn dump<T>(protocol: isize, kind: u16, payload: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
+    let request = message(kind, NLM_F_DUMP, payload);
+    (0..DUMP_ATTEMPTS).find_map(|_| exchange(protocol, &request, &read).transpose()).context("they keep changing")?
+}
+
+fn exchange<T>(protocol: isize, request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Option<Vec<T>>> {
+    let socket = Socket::new(protocol)?;
+    socket.send(request, 0)?;
+    let mut items = Vec::new();
+    loop {
+        let (bytes, _) = socket.recv_from_full()?;
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(&rest)?;
+            match message.message_type() {
+                _ if message.flags() & NLM_F_DUMP_INTR != 0 => return Ok(None),
+                // Both start with an error's number, negated.
+                NLMSG_DONE | NLMSG_ERROR => match message.payload().first_chunk().map(|code| i32::from_ne_bytes(*code))
+                {
+                    Some(code @ ..0) => bail!(std::io::Error::from_raw_os_error(-code)),
+                    _ => return Ok(Some(items)),
+                },
+                _ => items.extend(read(message.payload())),
+            }
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! What the decision code asks of the model.
+
+use std::cell::Cell;
+
+use ratelimit_common::{
+    Atomics, Host, Socket, Word,
+    address::Source,
+    ban::{Ban, MAX_BANS, Override, OverrideKey},
+    cache::Cache,
+    challenge::{Challenges, reply::Rewrite},
+    defence::{LookupBatch, Memory},
+    flows::Flows,
+    layout::{self, Clients, Features, HostLimits, ProgramConfig, SIMULATED_TICK_SHIFT, State},
+    limit::{Bucket, Log},
+    packet::{Packet, TCP},
+    tables::Row,
+};
+
+use super::Model;
+
+/// It has one thread, so these need no lock.
+impl Atomics for &Model {
+    fn compare_and_swap(self, word: &Word, old: u64, new: u64) -> u64 {
+        let found = word.get();
+        word.set(if found == old { new } else { found });
+        found
+    }
+
+    fn set_bits(self, word: &Word, bits: u64) {
+        word.set(word.get() | bits);
+    }
+
+    fn fetch_add(self, word: &Word, amount: u64) -> u64 {
+        let found = word.get();
+        word.set(found.wrapping_add(amount));
+        found
+    }
+}
+
+fn overwrite(bucket: &Bucket, with: &Bucket) {
+    let Bucket { cells: [first, second], mark, strikes, unreported } = bucket;
+    [first, second, mark, strikes, unreported].into_iter().zip(with.words()).for_each(|(word, value)| word.set(value));
+}
+
+impl<'a> Host<'a> for &'a Model {
+    type Bucket = &'a Bucket;
+    type Log = &'a Log;
+
+    fn config(self) -> &'a ProgramConfig {
+        &self.config
+    }
+
+    fn features(self) -> Features {
+        self.config.features
+    }
+
+    fn limits(self) -> &'a HostLimits {
+        &self.config.limits
+    }
+
+    fn cache(self) -> &'a Cache {
+        &self.cache
+    }
+
+    fn state(self) -> &'a State {
+        &self.state
+    }
+
+    fn rule(self, index: u32) -> &'a layout::Rule {
+        self.slots.records.get(index as usize).unwrap_or(&self.blank_rule)
+    }
+
+    fn rule_in_slot(self, slot: u32) -> Option<&'a layout::Rule> {
+        self.slots.record(slot)
+    }
+
+    fn automatic_until(self) -> u64 {
+        self.slots.automatic_until()
+    }
+
+    fn flows(self) -> &'a Flows {
+        self.flows.get_or_init(bytemuck::zeroed_box)
+    }
+
+    fn clients(self) -> &'a Clients {
+        self.clients.get_or_init(bytemuck::zeroed_box)
+    }
+
+    fn challenges(self) -> &'a Challenges {
+        self.challenges.get_or_init(bytemuck::zeroed_box)
+    }
+
+    fn load<const N: usize>(self, at: u32, length: u32) -> Option<[u8; N]> {
+        let (mut bytes, length) = ([0; N], N.min(length as usize));
+        bytes[..length].copy_from_slice(self.frame.borrow().get(at as usize..)?.get(..length)?);
+        (length != 0).then_some(bytes)
+    }
+
+    fn row(self, index: u32) -> Option<&'a Row> {
+        self.policy.tables.rows.get(index as usize)
+    }
+
+    fn known_word(self, key: u64) -> &'a Word {
+        &self.known[self.config.defence.known_index(key)]
+    }
+
+    fn invitation(self, key: u64) -> &'a Cell<u32> {
+        &self.invitations[Memory::invitation_index(key)]
+    }
+
+    fn sighting(self, key: u64) -> &'a Cell<u16> {
+        &self.sightings[self.config.defence.sighting_index(key)]
+    }
+
+    fn lookup_batch(self) -> Option<&'a LookupBatch> {
+        Some(&self.batch)
+    }
+
+    fn clock(self) -> u64 {
+        self.now.get()
+    }
+
+    fn tick(self) -> u64 {
+        self.now.get() >> SIMULATED_TICK_SHIFT
+    }
+
+    fn bucket(self, key: u64) -> Option<&'a Bucket> {
+        self.buckets.get(key)
+    }
+
+    fn insert_bucket(self, key: u64, bucket: &Bucket) -> bool {
+        self.buckets.insert(key).map(|entry| overwrite(entry, bucket)).is_some()
+    }
+
+    fn log(self, key: u64) -> Option<&'a Log> {
+        self.logs.get(key)
+    }
+
+    fn insert_log(self, key: u64) -> bool {
+        let Some(log) = self.logs.insert(key) else { return false };
+        overwrite(&log.bucket, &Bucket::default());
+        log.ring.iter().for_each(|word| word.set(0));
+        true
+    }
+
+    fn ban(self, source: &Source) -> Option<Ban> {
+        self.bans.borrow().get(source).copied()
+    }
+
+    fn store_ban(self, source: &Source, ban: &Ban) -> bool {
+        let mut bans = self.bans.borrow_mut();
+        // What the daemon does in passing is done here when it matters, and at most once a second.
+        let second = self.now.get() / 1_000_000_000;
+        if bans.len() >= MAX_BANS && self.swept.replace(second) != second {
+            bans.retain(|_, ban| self.now.get() < ban.forgiven_at);
+        }
+        let fits = bans.len() < MAX_BANS || bans.contains_key(source);
+        if fits {
+            bans.insert(*source, *ban);
+        }
+        fits
+    }
+
+    fn longest_override(self, _: &OverrideKey) -> Option<Override> {
+        None
+    }
+
+    fn socket(self, packet: &Packet) -> Socket {
+        if self.tcp_is_established && packet.protocol == TCP { Socket::Connected } else { Socket::None }
+    }
+
+    fn is_peer(self, _: &Source) -> bool {
+        false
+    }
+
+    fn report(self, _: &Source, _: u64) -> bool {
+        true
+    }
+}
+
+impl Rewrite for &Model {
+    fn store<const N: usize>(self, at: u32, bytes: [u8; N]) -> Option<()> {
+        self.frame.borrow_mut().get_mut(at as usize..)?.first_chunk_mut().map(|place| *place = bytes)
+    }
+
+    fn truncate(self, length: u32) -> Option<()> {
+        self.frame.borrow_mut().truncate(length as usize);
+        Some(())
+    }
+}
