@@ -4,7 +4,7 @@ use std::{cell::Cell, os::fd::BorrowedFd};
 
 use ratelimit_common::{Reason, Verdict};
 use ratelimit_user::{
-    config::{Config, Origin, PolicyFlags},
+    config::{Change, Config, Origin, PolicyFlags},
     kernel::{Simulation, test_run},
     policy::Policy,
 };
@@ -66,10 +66,10 @@ impl Limiter {
     }
 
     pub fn set(&mut self, rate: Option<&str>, burst: Option<&str>) {
-        self.policy = self
-            .policy
-            .retuned(None, rate.map(|rate| rate.parse().unwrap()), burst.map(|burst| burst.parse().unwrap()))
-            .unwrap();
+        let (rate, burst) = (rate.map(|rate| rate.parse().unwrap()), burst.map(|burst| burst.parse().unwrap()));
+        let (change, rule) =
+            (Change { rate, burst, ..Change::default() }, self.policy.rule_to_set(None).unwrap().clone());
+        self.policy.put_effect(&rule.name, change.apply(&rule.effect, self.policy.config.prefix_lengths).unwrap());
         self.kernel.enforce(&self.policy).unwrap();
     }
 

@@ -39,12 +39,17 @@ impl Clocks {
         earlier.to_wall(self.monotonic).abs_diff(self.unix_millis) > 5000
     }
 
-    fn to_wall(self, monotonic: u64) -> UnixMillis {
+    /// A host may boot with its clock years behind, and that must not make what it stored last for years.
+    pub fn not_before(self, saved_at: UnixMillis) -> Self {
+        Self { unix_millis: self.unix_millis.max(saved_at), ..self }
+    }
+
+    pub fn to_wall(self, monotonic: u64) -> UnixMillis {
         self.unix_millis + monotonic.saturating_sub(self.monotonic) / 1_000_000
     }
 
     /// A time that has passed comes out as now.
-    fn to_monotonic(self, millis: UnixMillis) -> u64 {
+    pub fn to_monotonic(self, millis: UnixMillis) -> u64 {
         self.monotonic.saturating_add(millis.saturating_sub(self.unix_millis).saturating_mul(1_000_000))
     }
 }
@@ -172,8 +177,7 @@ impl Restored {
     pub fn from(parts: Vec<Contents>, clocks: Clocks, slot: u64) -> Self {
         let mut latest = BTreeMap::<Subject, (usize, Vec<(Record, Clocks)>)>::new();
         for (part, Contents { saved_at, entries, removed, .. }) in parts.into_iter().enumerate() {
-            // A host may boot with its clock years behind, and that must not make a ban last for years.
-            let clocks = Clocks { unix_millis: clocks.unix_millis.max(saved_at), ..clocks };
+            let clocks = clocks.not_before(saved_at);
             removed.iter().for_each(|subject| drop(latest.remove(subject)));
             for record in entries {
                 let (from, records) = latest.entry(record.subject()).or_default();

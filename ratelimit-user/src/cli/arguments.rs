@@ -2,13 +2,16 @@
 
 use std::{net::IpAddr, path::PathBuf};
 
-use clap::{ArgGroup, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
-use super::entries::{Selection, Terms};
+use super::{
+    entries::{Selection, Terms},
+    rules,
+};
 use crate::{
     config::{DaemonFlags, Instance, PolicyFlags},
+    control::{Set, capture},
     replay,
-    units::{Amount, Rate},
 };
 
 /// Drops floods with XDP, before the network stack sees them. With no command, runs the limiter in the foreground.
@@ -35,17 +38,15 @@ pub enum Command {
         json: bool,
     },
     /// Change a limit, until a restart or a reload that changes that rule
-    #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
-    Set {
-        /// The rule to change; gate:NAME where both layers have that name [default: the rule named default, or the only one with a rate]
-        #[arg(long, value_name = "NAME")]
-        rule: Option<String>,
-        /// The new rate
-        #[arg(long, group = "change", allow_hyphen_values = true)]
-        rate: Option<Rate>,
-        /// The new burst
-        #[arg(long, value_name = "N", group = "change", allow_hyphen_values = true)]
-        burst: Option<Amount>,
+    Set(Box<Set>),
+    /// Add or remove a rule, which is stored and goes before the config's
+    #[command(subcommand)]
+    Rule(rules::Edit),
+    /// List all rules in order, and where each came from
+    Rules {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Read the config and its lists again, as SIGHUP does
     Reload,
@@ -80,6 +81,16 @@ pub enum Command {
     Explain {
         /// The source's IPv4 or IPv6 address
         address: IpAddr,
+        /// One packet's protocol, port and so on, as in a rule, to name the rule that decides it
+        #[arg(value_name = "KEY=VALUE")]
+        keys: Vec<String>,
+    },
+    /// Record frames as pcapng, dropped ones too, each with its verdict, rule and reason
+    Capture {
+        /// The file to write, or - for standard output
+        file: PathBuf,
+        #[command(flatten)]
+        selection: capture::Selection,
     },
     /// Show what a policy would have done to the traffic in a capture; needs no root
     Replay {

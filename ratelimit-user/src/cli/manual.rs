@@ -47,7 +47,7 @@ The socket and the lock of each instance.
 The pinned links and maps.
 .TP
 \fI/var/lib/ratelimit/\fR
-Stored bans and allow entries.
+Stored bans, allow entries and added rules.
 .SH EXAMPLES
 .TP
 \fBratelimit\-user \-\-iface eth0 \-\-rate 1000/s \-\-dry\-run\fR
@@ -81,7 +81,13 @@ pub fn page() -> Result<()> {
     man.render_title(&mut page)?;
     write!(page, "{OPENING}.SH OPTIONS\n{}.SH COMMANDS\n", options(&man)?)?;
 
-    for command in root.get_subcommands_mut().filter(|command| !command.is_hide_set()) {
+    commands(&mut root, &mut page)?;
+    write!(page, "{CLOSING}")?;
+    Ok(io::stdout().write_all(&page)?)
+}
+
+fn commands(parent: &mut Command, page: &mut Vec<u8>) -> Result<()> {
+    for command in parent.get_subcommands_mut().filter(|command| !command.is_hide_set()) {
         let usage = command.render_usage().to_string().replace("Usage: ratelimit-user ", "").replace('-', "\\-");
         writeln!(page, ".SS \"{usage}\"\n{}.", command.get_about().unwrap_or_default())?;
         let mut shared: Vec<_> = command.get_arguments().filter_map(clap::Arg::get_help_heading).collect();
@@ -93,9 +99,9 @@ pub fn page() -> Result<()> {
             .get_arguments()
             .filter(|each| each.get_help_heading().is_none() && !each.is_global_set() && each.get_id() != "help");
         write!(page, "{}", options(&Man::new(Command::new("own").disable_help_flag(true).args(own.cloned())))?)?;
+        commands(command, page)?;
     }
-    write!(page, "{CLOSING}")?;
-    Ok(io::stdout().write_all(&page)?)
+    Ok(())
 }
 
 /// Without the heading, and the preamble that clap_mangen puts before every section.

@@ -1,12 +1,14 @@
 //! The command line.
 
 mod arguments;
+mod capture;
 mod check;
 mod detach;
 mod entries;
 mod log;
 mod manual;
 mod replay;
+mod rules;
 mod show;
 mod signals;
 mod top;
@@ -21,7 +23,7 @@ use clap::{Parser, error::ErrorKind};
 
 use self::arguments::{Arguments, Command};
 use crate::{
-    config::{Instance, Invalid, Origin},
+    config::{Instance, Invalid, Origin, Words},
     control::{self, NoDaemon, Request},
     daemon::{self, Settings},
 };
@@ -78,15 +80,19 @@ fn run_command(command: Command, instance: Option<Instance>) -> Result<()> {
         }
         Command::Top { json: false } if top::has_terminal() => top::run(&name),
         Command::Top { json } => show::either(&control::ask(&name, &Request::Top)?, json, show::top),
-        Command::Set { rule, rate, burst } => {
-            tell(Request::Set { rule, rate: rate.map(|rate| rate.to_string()), burst })
-        }
+        Command::Set(set) => tell(if set.is_plain() { Request::Set(set) } else { Request::SetMore(set) }),
+        Command::Rule(edit) => tell(edit.request()?),
+        Command::Rules { json } => rules::list(&control::ask(&name, &Request::Status)?, json),
+        Command::Capture { file, selection } => capture::run(&name, &file, selection),
         Command::Reload => tell(Request::Reload),
         Command::Ban(terms) => tell(Request::Ban(terms.addition()?)),
         Command::Unban(selection) => tell(Request::Unban(selection.removal()?)),
         Command::Allow(terms) => tell(Request::Allow(terms.addition()?)),
         Command::Unallow(selection) => tell(Request::Unallow(selection.removal()?)),
-        Command::Explain { address } => tell(Request::Explain { address }),
+        Command::Explain { address, keys } if keys.is_empty() => tell(Request::Explain { address }),
+        Command::Explain { address, keys } => {
+            tell(Request::ExplainPacket { address, keys: Words::parse(&keys).map_err(Invalid)? })
+        }
         Command::Check { daemon, policy } => check::run(&Origin { policy, daemon, instance }),
         Command::Replay { file, json, options, policy } => {
             replay::run(&file, &Origin { policy, instance, ..Origin::default() }, &options, json)

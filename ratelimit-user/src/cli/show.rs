@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     io::{self, Write},
-    time::Duration,
 };
 
 use anyhow::Result;
@@ -11,8 +10,8 @@ use serde::Serialize;
 
 use crate::{
     control::Report,
-    daemon::{Snapshot, Top},
-    observe::{Listing, Offender, Totals},
+    daemon::{Rule, Snapshot, Top},
+    observe::{Listing, Offender, RuleOrigin, Totals},
     units::{Period, join},
 };
 
@@ -22,7 +21,7 @@ pub fn either<T: Serialize>(answer: &T, json: bool, in_words: impl Fn(&T) -> Vec
 }
 
 pub fn seconds(seconds: u64) -> Period {
-    Period(Duration::from_secs(seconds))
+    Period::seconds(seconds)
 }
 
 fn totals(totals: Totals) -> String {
@@ -35,11 +34,13 @@ pub fn status(status: &Snapshot) -> Vec<String> {
     for counter in status.counters.iter().filter(|counter| counter.packets > 0) {
         *reasons.entry(counter.reason.to_string()).or_default() += counter.packets;
     }
-    let defence = match (status.defence.new_sources, status.defence.active) {
+    let mut defence: String = match (status.defence.new_sources, status.defence.active) {
         (None, _) => "off".into(),
         (Some(rate), true) => format!("ACTIVE: new sources are over their budget of {rate}, or too many for the table"),
         (Some(rate), false) => format!("standing by; new sources may send {rate}"),
     };
+    defence.extend(status.defence.overridden.as_ref().map(|set| format!(" ({set})")));
+    let replies = &status.replies;
     let (sources, lists) = (status.sources, &status.lists);
     let has_packets = !status.interfaces.is_empty();
     let fields = [
@@ -67,6 +68,8 @@ pub fn status(status: &Snapshot) -> Vec<String> {
             }),
         ),
         ("defence", has_packets.then_some(defence)),
+        ("flows", status.flows.line()),
+        ("challenges", (replies.rate.is_some() || replies.sent > 0).then(|| replies.to_string())),
         ("bans", Some(format!("{} manual, {} automatic", status.bans.manual, status.bans.automatic))),
         ("lists", Some(format!("{} allow entries, {} deny entries", lists.allow_entries, lists.deny_entries))),
         (
@@ -84,15 +87,20 @@ pub fn status(status: &Snapshot) -> Vec<String> {
         seconds(status.uptime_seconds)
     )];
     lines.extend(fields.into_iter().filter_map(|(name, value)| Some(format!("{name:<11} {}", value?))));
-    lines.extend(
-        status
-            .rules
-            .iter()
-            .filter(|rule| rule.gate.is_none())
-            .map(|rule| format!("rule {}: {}: {}; {}", rule.name, rule.matches, rule.limit(), totals(rule.packets))),
-    );
+    lines.extend(status.rules.iter().filter(|rule| rule.gate.is_none()).map(rule));
+    lines.extend(status.idle_rules.iter().map(ToString::to_string));
     lines.extend(status.parts.lines(&status.rules));
     lines
+}
+
+fn rule(rule: &Rule) -> String {
+    let origin = match (rule.origin, rule.expires_in_seconds) {
+        (RuleOrigin::Config, _) => String::new(),
+        (origin, None) => format!(" ({origin})"),
+        (origin, Some(left)) => format!(" ({origin}, {} left)", seconds(left)),
+    };
+    let Rule { name, matches, packets, .. } = rule;
+    format!("rule {name}{origin}: {matches}: {}{}; {}", rule.limit(), rule.override_note(), totals(*packets))
 }
 
 pub fn time_left(entry: &Listing) -> String {

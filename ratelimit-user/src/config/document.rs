@@ -20,6 +20,7 @@ pub const SECTIONS: [&str; 5] = ["gate", "cluster", "feed", "crowdsec", "allow_h
 pub struct Document {
     pub path: PathBuf,
     pub(super) text: String,
+    pub(super) top_level_keys: Vec<String>,
 }
 
 impl Document {
@@ -29,7 +30,7 @@ impl Document {
             return Err(format!("{} is empty, as a file is while it is being saved", path.display()));
         }
         check_size(&text).map_err(|why| format!("{} {why}", path.display()))?;
-        Ok(Self { path: path.into(), text })
+        Ok(Self { path: path.into(), text, top_level_keys: Vec::new() })
     }
 
     pub fn place(&self, offset: usize) -> String {
@@ -44,10 +45,10 @@ impl Document {
     pub(super) fn explain(&self, error: &toml::de::Error) -> String {
         let offset = error.span().map_or(0, |span| span.start);
         let message = error.message();
-        let Some((unknown, known)) =
-            message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
-        else {
+        let Some(unknown) = unknown_key(message, &self.top_level_keys) else {
             let line = self.text.lines().nth(line_at(&self.text, offset) - 1).unwrap_or_default().trim();
+            let key = line.split('=').next().unwrap_or_default().trim();
+            let is_below_rule = self.text.get(..offset).is_some_and(|above| above.contains("[["));
             let hint = if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
                 "; use straight quotes"
             } else if line.contains(['\u{a0}', '\u{200b}']) {
@@ -60,11 +61,13 @@ impl Document {
                 "; write [[feed]]"
             } else if line.starts_with("[gate.rule]") {
                 "; write [[gate.rule]]"
+            } else if message == "duplicate key" && is_below_rule && self.top_level_keys.iter().any(|each| each == key)
+            {
+                "; if it is meant as a top-level key, move it above the rules"
             } else {
                 ""
             };
             // Only the key is quoted back, as a value may be a secret.
-            let key = line.split('=').next().unwrap_or_default().trim();
             let is_key = !key.contains(['"', '\'', ',', ':']) && (key != line || key.starts_with('['));
             let at = if is_key { format!(", at {}", excerpt(key)) } else { String::new() };
             let message = match message.strip_prefix("invalid type: string").and_then(|m| m.rsplit_once(", expected")) {
@@ -73,13 +76,34 @@ impl Document {
             };
             return format!("{}{at}: {message}{hint}", self.place(offset));
         };
-        // No known key is near a longer one, and comparing takes the product of the lengths.
-        let start = unknown.chars().take(64).collect::<String>().to_lowercase();
-        let sections = SECTIONS.into_iter().filter(|_| known.contains("`interfaces`"));
-        let known = known.split('`').skip(1).step_by(2).chain(sections);
-        let nearest = known.min_by_key(|key| strsim::damerau_levenshtein(&start, key)).unwrap_or_default();
-        format!("{}: unknown key {}; the nearest known key here is {nearest:?}", self.place(offset), excerpt(unknown))
+        format!("{}: {unknown}", self.place(offset))
     }
+}
+
+/// The key and the known ones, if this is serde's message about an unknown key.
+pub(super) fn split_unknown(message: &str) -> Option<(&str, Vec<&str>)> {
+    let (unknown, known) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
+    Some((unknown, known.split('`').skip(1).step_by(2).collect()))
+}
+
+/// That message, with the likely fix.
+pub(super) fn unknown_key(message: &str, top_level: &[String]) -> Option<String> {
+    let (unknown, mut known) = split_unknown(message)?;
+    if known.contains(&"interfaces") {
+        known.extend(SECTIONS);
+    } else if top_level.iter().any(|key| key == unknown) {
+        return Some(format!("{unknown:?} is a top-level key, and unknown here: move it above the rules and tables"));
+    }
+    // No known key is near a longer one, and comparing takes the product of the lengths.
+    let start = unknown.chars().take(64).collect::<String>().to_lowercase().replace('-', "_");
+    let distance = |key: &&str| strsim::damerau_levenshtein(&start, key);
+    let is_near = |key: &&str| {
+        let is_part = |short: &str, long: &str| short.len() >= 4 && long.starts_with(short);
+        distance(key) <= (start.len().max(key.len()) / 3).clamp(1, 3) || is_part(&start, key) || is_part(key, &start)
+    };
+    let nearest = known.into_iter().filter(is_near).min_by_key(distance);
+    let hint = nearest.map_or(String::new(), |key| format!("; the nearest known key here is {key:?}"));
+    Some(format!("unknown key {}{hint}", excerpt(unknown)))
 }
 
 fn check_size(text: &str) -> Result<(), String> {

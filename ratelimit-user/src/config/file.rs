@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use ratelimit_common::{layout::MAX_SSH_PORTS, tables::MAX_RULES};
+use ratelimit_common::layout::MAX_SSH_PORTS;
 use serde::Deserialize;
 use toml::{Spanned, de::DeTable};
 
 use super::{
-    document::{Document, SECTIONS},
+    document::{Document, SECTIONS, split_unknown},
     geo::Geo,
     list::ListReader,
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
@@ -73,7 +73,7 @@ impl Config {
         read: impl FnOnce(&mut Sections) -> Result<T, String>,
     ) -> Result<(Self, T), Invalid> {
         let document = origin.policy.config.as_deref().map(Document::read).transpose().map_err(Invalid)?;
-        let document = &document.unwrap_or_default();
+        let document = &Document { top_level_keys: top_level_keys(), ..document.unwrap_or_default() };
         let explain = |error| Invalid(document.explain(&error));
         let mut root = DeTable::parse(&document.text).map_err(explain)?;
         let tables: DeTable = SECTIONS.into_iter().filter_map(|name| root.get_mut().remove_entry(name)).collect();
@@ -108,16 +108,11 @@ impl Config {
         if rate.is_some() || burst.is_some() || algorithm.is_some() {
             RuleKeys::default_rule(&mut rules).set_quota(rate, burst, algorithm);
         }
-        if rules.len() > MAX_RULES {
-            return Err(format!("there are {} rules, and the limit is {MAX_RULES}", rules.len()));
-        }
         let rules = rule::check_all(rules, prefix_lengths, document, lists)?;
 
         let new_sources =
             policy.new_sources.or(value(keys.new_sources)).map_or(Some(Rate::per_second(100_000)), |rate| rate.0);
-        if new_sources.is_some_and(|rate| rate.unit == Unit::Bytes) {
-            return Err("new_sources counts packets, not bytes: write a rate such as 100k/s, or off".into());
-        }
+        let new_sources = check_new_sources(new_sources)?;
         let packet_rate = |key: &str, rate: Option<Rate>, default| match rate.unwrap_or(Rate::per_second(default)) {
             rate if rate.unit == Unit::Bytes => {
                 Err(format!("{key} counts packets, not bytes: write a rate such as 10k/s"))
@@ -169,6 +164,20 @@ impl Config {
             warnings: Vec::new(),
         })
     }
+}
+
+/// serde lists them when it meets one that it does not know.
+fn top_level_keys() -> Vec<String> {
+    let message = serde_json::from_str::<Keys>(r#"{"": 0}"#).err().map(|error| error.to_string()).unwrap_or_default();
+    let known = split_unknown(&message).map(|(_, known)| known).unwrap_or_default();
+    known.into_iter().chain(SECTIONS).map(String::from).collect()
+}
+
+pub fn check_new_sources(rate: Option<Rate>) -> Result<Option<Rate>, String> {
+    if rate.is_some_and(|rate| rate.unit == Unit::Bytes) {
+        return Err("new_sources counts packets, not bytes: write a rate such as 100k/s, or off".into());
+    }
+    Ok(rate)
 }
 
 fn interfaces(mut names: Vec<String>) -> Result<Vec<String>, String> {

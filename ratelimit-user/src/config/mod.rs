@@ -2,6 +2,7 @@
 //!
 //! A module with a table of its own in the file, such as `[gate]`, reads it through [`Sections`].
 
+mod change;
 mod document;
 mod file;
 mod flags;
@@ -16,9 +17,12 @@ mod rule;
 mod sections;
 mod supplied;
 pub mod values;
+mod words;
 
 pub use self::{
+    change::Change,
     document::Document,
+    file::check_new_sources,
     flags::{DaemonFlags, PolicyFlags},
     geo::{Geo, GeoFile, Stamp},
     list::{Addresses, List, ListName, ListReader},
@@ -26,8 +30,9 @@ pub use self::{
     merged::{Config, Invalid, MAX_INTERFACES, MAX_SOURCES, MIN_SOURCES, Metrics, Origin, Process},
     place::Place,
     quota::{Algorithm, BanKeys, BanTerms, Quota},
-    rule::{Budgets, Challenge, Effect, Limits, Match, PrefixLength, Rule, RuleOrigin, check_name},
+    rule::{Budgets, Challenge, Effect, Limits, Match, PrefixLength, Rule, RuleOrigin, check_name, check_together},
     sections::Sections,
     supplied::{ListAction, Supplied},
     values::{Instance, LogLevel, Mode},
+    words::Words,
 };

@@ -9,6 +9,7 @@ use ratelimit_common::{
     limit::sliding_log::MAX_RING,
     packet::{ICMP, ICMPV6, SCTP, TCP, UDP},
     pattern::Pattern,
+    tables::MAX_RULES,
 };
 use serde::Deserialize;
 
@@ -19,6 +20,7 @@ use super::{
     place::{Asn, Country, PlaceFilter, Places},
     quota::{Algorithm, BanKeys, BanTerms, Quota},
     values::{Many, Parsed, spelt_as_flag, value},
+    words::Words,
 };
 use crate::units::{Amount, Ports, Rate, Span, excerpt};
 
@@ -101,6 +103,16 @@ pub struct Challenge {
 }
 
 impl Rule {
+    /// Of `rule add`. `lengths` are the config's prefix lengths.
+    pub fn added(name: &str, words: &Words, lengths: [u8; 2]) -> Result<Self, String> {
+        if words.has("name") {
+            return Err("its name comes first, and is not a key here".into());
+        }
+        let keys = RuleKeys { name: name.into(), ..words.read()? };
+        let rule = keys.check(lengths, &Document::default(), &mut ListReader::default())?;
+        Ok(Self { origin: RuleOrigin::Added, ..rule })
+    }
+
     pub fn limits(&self) -> Option<&Limits> {
         if let Effect::Limit(limits) = &self.effect { Some(limits) } else { None }
     }
@@ -250,6 +262,7 @@ pub fn check_all(
     document: &Document,
     lists: &mut ListReader,
 ) -> Result<Vec<Rule>, String> {
+    check_count(rules.len())?;
     let mut checked: Vec<Rule> = Vec::new();
     for (offset, keys) in rules {
         let place = offset.map(|offset| document.place(offset));
@@ -259,16 +272,26 @@ pub fn check_all(
         }
         checked.push(keys.check(lengths, document, lists).map_err(|why| context + &why)?);
     }
-    if checked.iter().filter(|rule| rule.extra).count() > MAX_EXTRA_RULES {
+    check_together(&checked).map(|()| checked)
+}
+
+fn check_count(count: usize) -> Result<(), String> {
+    if count > MAX_RULES { Err(format!("there are {count} rules, and the limit is {MAX_RULES}")) } else { Ok(()) }
+}
+
+/// The limits that hold over all of a policy's rules.
+pub fn check_together(rules: &[Rule]) -> Result<(), String> {
+    check_count(rules.len())?;
+    if rules.iter().filter(|rule| rule.extra).count() > MAX_EXTRA_RULES {
         return Err(format!("at most {MAX_EXTRA_RULES} rules may have extra = true"));
     }
     for family in 0..2 {
-        let banning = checked.iter().filter_map(Rule::limits).filter(|limits| limits.ban.is_some());
+        let banning = rules.iter().filter_map(Rule::limits).filter(|limits| limits.ban.is_some());
         if banning.map(|limits| limits.prefix_lengths[family]).collect::<BTreeSet<_>>().len() > MAX_BAN_LENGTHS {
             return Err(format!("rules that ban may use at most {MAX_BAN_LENGTHS} prefix lengths for each IP version"));
         }
     }
-    Ok(checked)
+    Ok(())
 }
 
 impl RuleKeys {

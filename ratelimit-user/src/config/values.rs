@@ -156,6 +156,10 @@ impl<'de, T: FromStr<Err: fmt::Display>> de::Visitor<'de> for Values<T> {
         self.visit_str(&number.to_string())
     }
 
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Vec<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Vec<T>, E> {
         self.visit_str(&number.to_string())
     }

@@ -4,9 +4,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::{
+    capture::Step,
+    set::{Set, Typed},
+};
 use crate::{
     bans::Label,
-    units::{Amount, Period, Prefix},
+    config::Words,
+    units::{Period, Prefix},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,11 +20,19 @@ pub enum Request {
     Status,
     Top,
     Bans,
-    /// The rate is text, so that the daemon checks it as it would any other.
-    Set {
-        rule: Option<String>,
-        rate: Option<String>,
-        burst: Option<Amount>,
+    Set(Box<Set>),
+    /// `Set` with flags that an older daemon would ignore, and so must refuse. `ExplainPacket` is the like.
+    SetMore(Box<Set>),
+    AddRule {
+        name: String,
+        keys: Words,
+        length: Option<Typed<Period>>,
+    },
+    RemoveRule {
+        name: String,
+    },
+    Capture {
+        step: Step,
     },
     Reload,
     Ban(Addition),
@@ -29,12 +42,24 @@ pub enum Request {
     Explain {
         address: IpAddr,
     },
+    ExplainPacket {
+        address: IpAddr,
+        keys: Words,
+    },
     Detach,
 }
 
 impl Request {
     pub fn only_reads(&self) -> bool {
-        matches!(self, Self::Status | Self::Top | Self::Bans | Self::Explain { .. })
+        matches!(
+            self,
+            Self::Status
+                | Self::Top
+                | Self::Bans
+                | Self::Explain { .. }
+                | Self::ExplainPacket { .. }
+                | Self::Capture { .. }
+        )
     }
 }
 

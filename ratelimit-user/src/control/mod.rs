@@ -1,10 +1,12 @@
 //! How commands reach the daemon: one line of JSON each way, over a Unix socket that only its owner can use.
 
+pub mod capture;
 mod client;
 mod lock;
 mod messages;
 mod paths;
 mod server;
+mod set;
 
 pub use self::{
     client::{NoDaemon, ask},
@@ -12,4 +14,5 @@ pub use self::{
     messages::{Addition, Answer, Removal, Report, Request, Sources, answer},
     paths::Paths,
     server::Listener,
+    set::{Set, Typed},
 };

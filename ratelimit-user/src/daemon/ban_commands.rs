@@ -127,9 +127,7 @@ impl Daemon {
             Some(_) if dry_run => Some("this is a dry run, so the other nodes are not told"),
             cluster => cluster.and_then(|cluster| cluster.status().warning_for_bans()),
         };
-        let unstored = self.storage.flush().err();
-        let unstored = unstored.map(|why| format!("this is in force but not stored, so a restart may undo it: {why}"));
-        unshared.map(String::from).into_iter().chain(unstored)
+        unshared.map(String::from).into_iter().chain(self.store())
     }
 
     /// The table's, then the bans of addresses that only the gate holds.

@@ -18,11 +18,17 @@ impl Daemon {
             Request::Status => return answer(&self.snapshot()?),
             Request::Top => return answer(&self.top()?),
             Request::Bans => return answer(&self.all_bans()?),
-            Request::Explain { address } => return answer(&self.explain(address.to_canonical())?),
-            Request::Reload => return answer(&self.reload()?),
-            Request::Set { rule, rate, burst } => {
-                self.enforcer.call(move |enforcer| enforcer.set(rule.as_deref(), rate.as_deref(), burst))??
+            Request::Explain { address } => return answer(&self.explain(address.to_canonical(), None)?),
+            Request::ExplainPacket { address, keys } => {
+                return answer(&self.explain(address.to_canonical(), Some(keys))?);
             }
+            Request::Capture { step } => {
+                return answer(&self.captures.step(step, self.enforcer.view().limiter.as_ref())?);
+            }
+            Request::Reload => return answer(&self.reload()?),
+            Request::Set(set) | Request::SetMore(set) => self.enforcer.call(move |enforcer| enforcer.set(&set))??,
+            Request::AddRule { name, keys, length } => self.add_rule(name, keys, length.map(|typed| typed.value))?,
+            Request::RemoveRule { name } => self.remove_rule(name)?,
             Request::Ban(addition) => self.add(Kind::Ban, addition)?,
             Request::Allow(addition) => self.add(Kind::Allow, addition)?,
             Request::Unban(removal) => self.lift(Kind::Ban, removal)?,
@@ -41,14 +47,28 @@ impl Daemon {
     pub fn reload(&self) -> Result<Report> {
         let _only_one = self.reloading.lock().unwrap_or_else(PoisonError::into_inner);
         let read = Settings::load(&self.origin).and_then(|settings| settings.check_purpose().map(|()| settings));
+        let added = self.enforcer.view().settings.added.clone();
+        let read = read.map(|settings| {
+            let added = added.iter().map(|each| each.read_again(settings.config().prefix_lengths)).collect();
+            (settings, added)
+        });
         let reloaded = self.enforcer.call(|enforcer| enforcer.reload(read.map_err(Into::into)))?;
         kernel::release_free_memory();
-        reloaded.inspect_err(|error| error!("{error:#}"))?;
+        let changes = reloaded.inspect_err(|error| error!("{error:#}"))?;
         self.lists.call(Lists::follow_reloads)?;
-        let mut report = self.enforcer.view().describe();
-        report.lines.insert(0, "reloaded".into());
-        log(&report);
-        Ok(report)
+
+        let heading = match (&self.origin.policy.config, changes.is_empty()) {
+            (Some(path), false) => format!("reloaded {}", path.display()),
+            (Some(path), true) => format!("reloaded {}; nothing changed", path.display()),
+            (None, false) => "reloaded only the lists' files, as there is no config file".into(),
+            (None, true) => {
+                "reloaded, but there is no config file, and nothing changed: use `set` or `rule add`".into()
+            }
+        };
+        let policy = self.enforcer.view().describe();
+        let lines = Vec::from_iter([heading].into_iter().chain(changes));
+        log(&Report { lines: [&lines[..], &policy.lines].concat(), warnings: policy.warnings.clone() });
+        Ok(Report { lines, warnings: policy.warnings })
     }
 }
 

@@ -8,20 +8,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use tracing::warn;
+use anyhow::{Context, Result};
+use tracing::{info, warn};
 
 use super::{
+    added_rules::AddedRule,
+    changes, lockout,
     settings::Settings,
     task::{Complaint, Worker},
 };
 use crate::{
     config::{Geo, Invalid, Supplied},
-    control::Report,
+    control::{Report, Set},
     gate::Gate,
     kernel::{self, Handle, Limiter},
     observe::Reloads,
-    units::Amount,
 };
 
 const LOOK_AROUND_EVERY: Duration = Duration::from_secs(1);
@@ -41,7 +42,10 @@ impl InForce {
     }
 
     pub fn describe(&self) -> Report {
-        self.settings.report(&self.ssh_ports, self.largest_packet())
+        let mut report = self.settings.report(&self.ssh_ports, self.largest_packet());
+        let of_guests = |limiter: &Handle| lockout::of_guests(self.settings.config(), limiter.no_egress.is_some());
+        report.warnings.extend(self.limiter.as_ref().and_then(of_guests));
+        report
     }
 }
 
@@ -53,6 +57,7 @@ pub struct Enforcer {
     interfaces_changed: Arc<AtomicBool>,
     looked_around: Instant,
     about_interfaces: Complaint,
+    about_expiry: Complaint,
 }
 
 impl Enforcer {
@@ -74,6 +79,7 @@ impl Enforcer {
             interfaces_changed,
             looked_around: Instant::now(),
             about_interfaces: Complaint::default(),
+            about_expiry: Complaint::default(),
         };
         enforcer.enforce(settings, true)?;
         Ok(enforcer)
@@ -98,11 +104,30 @@ impl Enforcer {
         Ok(())
     }
 
-    pub fn set(&mut self, rule: Option<&str>, rate: Option<&str>, burst: Option<Amount>) -> Result<Report> {
-        let rate = rate.map(str::parse).transpose().map_err(Invalid)?;
-        let (settings, line) = self.in_force.settings.retuned(rule, rate, burst, self.in_force.largest_packet())?;
+    pub fn set(&mut self, set: &Set) -> Result<Report> {
+        let (settings, lines) = self.in_force.settings.with_set(set, kernel::now(), self.in_force.largest_packet())?;
         self.enforce(settings, false)?;
-        Ok(line.into())
+        Ok(Report { lines, warnings: Vec::new() })
+    }
+
+    pub fn edit(&mut self, edit: impl FnOnce(&Settings) -> Result<Settings, Invalid>) -> Result<Arc<InForce>> {
+        self.enforce(edit(&self.in_force.settings)?, false)?;
+        Ok(self.view())
+    }
+
+    /// Drops the added rules that the program has ended, and undoes each `set` whose time is up.
+    fn expire(&mut self, now: u64) -> Result<()> {
+        let old = &self.in_force.settings;
+        let ended = old.added.iter().filter(|each| each.has_ended(now));
+        let mut lines = Vec::from_iter(ended.map(|each| format!("the added rule {:?} has ended", each.name)));
+        if lines.is_empty() && old.reverts.iter().all(|revert| now < revert.at) {
+            return Ok(());
+        }
+        let mut settings = old.without_ended_rules(now)?;
+        lines.extend(settings.revert(now));
+        self.enforce(settings, false).context("cannot end a rule or a `set` whose time is up")?;
+        lines.iter().for_each(|line| info!("{line}"));
+        Ok(())
     }
 
     pub fn supply(&mut self, lists: Vec<Supplied>) -> Result<()> {
@@ -119,11 +144,18 @@ impl Enforcer {
         self.enforce(settings.with_lists(settings.supplied.clone(), new.into())?, false)
     }
 
-    /// Counts the reload, also one whose files could not be read.
-    pub fn reload(&mut self, read: Result<Settings>) -> Result<()> {
-        let result = read.and_then(|mut settings| {
-            settings.follow(&self.in_force.settings)?;
-            self.enforce(settings, true)
+    /// Says what has changed. It counts the reload, also one whose files could not be read.
+    pub fn reload(&mut self, read: Result<(Settings, Vec<AddedRule>)>) -> Result<Vec<String>> {
+        let before = self.view();
+        let old = &before.settings;
+        let result = read.and_then(|(settings, read)| {
+            // A command may have added or removed one while the files were read.
+            let newest = |each: &AddedRule| read.iter().find(|read| read.is_same(each)).unwrap_or(each).clone();
+            let in_force = Vec::from_iter(old.policy.written().iter().map(|rule| &*rule.name));
+            let mut settings = settings.adopt(&Vec::from_iter(old.added.iter().map(newest)), &in_force)?;
+            settings.follow(old)?;
+            let lines = [changes::between(old, &settings, before.largest_packet()), settings.follow_overrides(old)];
+            self.enforce(settings, true).map(|()| lines.concat())
         });
         let result = result.map_err(|error| error.context("the reload changed nothing"));
         let reloads = &mut Arc::make_mut(&mut self.in_force).reloads;
@@ -161,18 +193,22 @@ impl Worker for Enforcer {
     type View = InForce;
 
     fn tick(&mut self) {
+        let is_due = self.looked_around.elapsed() >= LOOK_AROUND_EVERY;
+        if is_due {
+            self.looked_around = Instant::now();
+        }
+        if is_due || self.about_expiry.text().is_none() {
+            let expired = self.expire(kernel::now());
+            self.about_expiry.note(expired);
+        }
         let Some(limiter) = &mut self.limiter else { return };
         limiter.log_diagnostics();
-        let is_due = self.looked_around.elapsed() >= LOOK_AROUND_EVERY;
         if limiter.restore_links() | (is_due && (limiter.restore_egress() | limiter.restore_pins())) {
             Arc::make_mut(&mut self.in_force).limiter = Some(limiter.handle());
         }
         if self.interfaces_changed.swap(false, Relaxed) || is_due {
             let followed = self.follow_interfaces();
             self.about_interfaces.note(followed);
-        }
-        if is_due {
-            self.looked_around = Instant::now();
         }
     }
 

@@ -3,57 +3,42 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use ratelimit_common::{
-    address::{Client, Family},
-    layout,
-    limit::{Limit, Request},
-};
+use ratelimit_common::Reason;
 
-use super::{ban_commands::time_left, bans::listing, handles::Daemon};
+use super::{ban_commands::time_left, bans::listing, enforcer::InForce, explain_rule::SourceInRules, handles::Daemon};
 use crate::{
-    config::{Limits, Match},
+    bans::Kind,
+    config::{Invalid, Match, Rule, Words},
     control::Report,
-    kernel::{self, Handle},
+    kernel::{self, network},
     observe::{Listing, Offender},
-    policy::{Meter, Policy, describe},
-    units::{Period, Prefix},
+    policy::{Policy, Probe, model::route::Route},
+    units::Prefix,
 };
 
 fn terms(entry: &Listing) -> String {
     format!("{} ({})", time_left(entry.expires_in_seconds), entry.origin())
 }
 
+/// What the ban table has on a source.
+struct Entries {
+    allowed: Option<Listing>,
+    ban: Option<Listing>,
+    dry_run_ban: Option<Listing>,
+    /// Such a ban, unlike a rule's, holds for replies too.
+    is_banned_by_operator: bool,
+}
+
 impl Daemon {
-    pub fn explain(&self, ip: IpAddr) -> Result<Report> {
+    /// `keys` describe one packet.
+    pub fn explain(&self, ip: IpAddr, keys: Option<Words>) -> Result<Report> {
         let in_force = self.enforcer.view();
         let (config, source) = (in_force.settings.config(), Prefix::from(ip));
-        let [allowed, ban, dry_run_ban] = self.bans.call(move |bans| {
-            let bans = bans.refresh();
-            let ban = |dry_run| source.spellings().find_map(|source| bans.table.ban_covering(source, dry_run));
-            let allowed = source.spellings().find_map(|source| bans.allowed(source));
-            [allowed, ban(false).or_else(|| source.spellings().find_map(|source| bans.of_crowdsec(source))), ban(true)]
-                .map(|found| found.as_ref().map(listing))
-        })?;
-        let (refused, rules_follow) = match in_force.limiter {
-            Some(_) => ("dropped", " The first of these that matches a packet decides it:"),
-            None => ("refused", ""),
-        };
-        let mut lines = Vec::new();
-        if let Some(entry) = config.allow.entry_for(ip) {
-            lines.push(format!("{ip} passes: it is allowed by the list entry {entry}"));
-        } else if let Some(entry) = allowed {
-            lines.push(format!("{ip} passes: {} is allowed {}", entry.source, terms(&entry)));
-        } else if let Some(entry) = config.deny.entry_for(ip) {
-            lines.push(format!("{ip} is {refused}: it is denied by the list entry {entry}"));
-        } else if let Some(entry) = ban.or(dry_run_ban.clone().filter(|_| config.process.dry_run)) {
-            lines.push(format!("{ip} is {refused}: {} is banned {}", entry.source, terms(&entry)));
-        } else {
-            let but = if self.gate.is_some() { ", unless a gate rule below says so" } else { "" };
-            lines.push(format!("{ip} is in no list and under no ban{but}.{rules_follow}"));
-            if let Some(limiter) = &in_force.limiter {
-                lines.extend(rules(&in_force.settings.policy, limiter, ip, dry_run_ban)?);
-            }
-        }
+        let probe = keys.map(|keys| probe(&in_force, ip, &keys)).transpose().map_err(Invalid)?;
+        let route = |probe| Route::of(probe, &in_force.settings.policy, &in_force.ssh_ports, kernel::now());
+
+        let mut lines = Vec::from_iter(probe.as_ref().map(|probe| format!("The packet: {probe}.")));
+        lines.extend(self.verdict(&in_force, ip, probe.as_ref().map(route))?);
         let place = config.geo.place(ip);
         lines.extend((place != Default::default()).then(|| format!("It is in {place}.")));
         // A flooding source's bucket is often caught with the one token that it has just been given.
@@ -62,74 +47,102 @@ impl Daemon {
         lines.extend(recent.map(|Offender { source, dropped_per_second, reason, .. }| {
             format!("In the last few seconds, {dropped_per_second:.1} packets a second from {source} were refused, mostly as {reason}.")
         }));
-        lines.extend(self.gate.iter().flat_map(|gate| gate.explain(ip)));
+        lines.extend(self.gate.iter().filter(|_| probe.is_none()).flat_map(|gate| gate.explain(ip)));
         lines.extend(config.process.dry_run.then(|| "This is a dry run, so every packet passes all the same.".into()));
         Ok(Report { lines, warnings: Vec::new() })
     }
+
+    fn entries(&self, source: Prefix, dry_run: bool) -> Result<Entries> {
+        self.bans.call(move |bans| {
+            let bans = bans.refresh();
+            let ban = |dry_run| source.spellings().find_map(|source| bans.table.ban_covering(source, dry_run));
+            let of_crowdsec = source.spellings().find_map(|source| bans.of_crowdsec(source));
+            let is_manual = |source| {
+                [false, dry_run].into_iter().any(|dry| bans.table.covering(Kind::of_ban(dry), source).is_some())
+            };
+            Entries {
+                is_banned_by_operator: of_crowdsec.is_some() || source.spellings().any(is_manual),
+                allowed: source.spellings().find_map(|source| bans.allowed(source)).as_ref().map(listing),
+                ban: ban(false).or(of_crowdsec).as_ref().map(listing),
+                dry_run_ban: ban(true).as_ref().map(listing),
+            }
+        })
+    }
+
+    fn verdict(&self, in_force: &InForce, ip: IpAddr, route: Option<Route>) -> Result<Vec<String>> {
+        let (policy, config) = (&in_force.settings.policy, in_force.settings.config());
+        let Entries { allowed, ban, dry_run_ban, is_banned_by_operator } =
+            self.entries(ip.into(), config.process.dry_run)?;
+        if let Some(Route::Exempt(reason)) = route {
+            return Ok(vec![format!("It passes as {}, before any list, ban or rule is asked.", reason.name())]);
+        }
+        let allowed = allowed.map(|entry| format!("{} is allowed {}", entry.source, terms(&entry)));
+        if let Some(why) =
+            config.allow.entry_for(ip).map(|entry| format!("it is allowed by the list entry {entry}")).or(allowed)
+        {
+            return Ok(vec![format!("{ip} passes: {why}")]);
+        }
+        let replies = (config.spare_outbound && in_force.limiter.is_some() && !is_banned_by_operator).then(|| {
+            "Its replies to flows that this host or a guest began pass as outbound, before deny lists, automatic bans and rules.".into()
+        });
+        let ban = ban.or(dry_run_ban.clone().filter(|_| config.process.dry_run));
+        let ban = ban.map(|entry| format!("{} is banned {}", entry.source, terms(&entry)));
+        if let Some(why) =
+            config.deny.entry_for(ip).map(|entry| format!("it is denied by the list entry {entry}")).or(ban)
+        {
+            let refused = if in_force.limiter.is_some() { "dropped" } else { "refused" };
+            return Ok([format!("{ip} is {refused}: {why}")].into_iter().chain(replies).collect());
+        }
+
+        let but = if self.gate.is_some() && route.is_none() { ", unless a gate rule below says so" } else { "" };
+        let opening = format!("{ip} is in no list and under no ban{but}.");
+        let Some(limiter) = &in_force.limiter else { return Ok(vec![opening]) };
+        let source = SourceInRules {
+            policy,
+            limiter,
+            ip,
+            dry_run_ban: dry_run_ban.map(|ban| format!("{} would be banned {}", ban.source, terms(&ban))),
+        };
+        let (mut lines, then) = match route {
+            Some(Route::Rules { first, then }) => (one_rule(&opening, first, &source)?, then),
+            _ => all_rules(&opening, policy, &source)?,
+        };
+        lines.extend((!then.is_empty()).then(|| "A stranger's packet must also get past:".into()));
+        for index in then {
+            lines.extend(source.in_rule(index)?);
+        }
+        lines.extend(replies);
+        Ok(lines)
+    }
 }
 
-fn rules(policy: &Policy, limiter: &Handle, ip: IpAddr, dry_run_ban: Option<Listing>) -> Result<Vec<String>> {
-    let mut lines = Vec::new();
+fn probe(in_force: &InForce, ip: IpAddr, keys: &Words) -> Result<Probe, String> {
+    in_force.limiter.as_ref().ok_or("the keys describe a packet, and this daemon has no interface")?;
+    Probe::new(ip, &keys.read()?, &network::own_addresses().unwrap_or_default())
+}
+
+fn one_rule(opening: &str, first: Result<usize, Reason>, source: &SourceInRules) -> Result<Vec<String>> {
+    Ok(match first {
+        Ok(index) => [vec![format!("{opening} This rule decides the packet:")], source.in_rule(index)?].concat(),
+        Err(Reason::Established) => vec![opening.into(), "  packets of established connections pass".into()],
+        Err(_) => vec![opening.into(), "  no rule: the packet passes".into()],
+    })
+}
+
+/// The rules that some packet of the source can meet first, in words, and the indexes of the extra and automatic ones.
+fn all_rules(opening: &str, policy: &Policy, source: &SourceInRules) -> Result<(Vec<String>, Vec<usize>)> {
+    let mut lines = vec![format!("{opening} The first of these that matches a packet decides it:")];
     lines.extend(policy.config.spare_established.then(|| "  packets of established connections pass".into()));
-    for (rule, record) in policy.rules.iter().zip(&limiter.slots().records) {
-        let entry = rule.matches.from.as_ref().map(|from| from.entry_for(ip));
-        if entry == Some(None) {
-            continue;
-        }
-        lines.push(format!("  {}", describe::rule(rule, limiter.largest_packet())));
-        lines.extend(entry.flatten().map(|entry| format!("    it is covered by {entry}")));
-        if let Some(limits) = rule.limits() {
-            lines.extend(budgets(limiter, limits, record, ip)?.into_iter().map(|line| format!("    {line}")));
-        }
-        if rule.dry_run {
-            lines.extend(dry_run_ban.iter().map(|ban| format!("    {} would be banned {}", ban.source, terms(ban))));
-            lines.push("    this rule is a dry run, so its packets pass all the same".into());
-        }
-        if (Match { from: None, ..rule.matches.clone() }) == Match::default() {
-            return Ok(lines);
+    let can_match = |rule: &Rule| rule.matches.from.as_ref().is_none_or(|from| from.holds(source.ip));
+    let (then, first): (Vec<_>, Vec<_>) = (0..policy.rules.len())
+        .filter(|&index| can_match(&policy.rules[index]))
+        .partition(|&index| policy.rules[index].extra || policy.rules[index].is_automatic());
+    for index in first {
+        lines.extend(source.in_rule(index)?);
+        if (Match { from: None, ..policy.rules[index].matches.clone() }) == Match::default() {
+            return Ok((lines, then));
         }
     }
     lines.push("  no rule: the packet passes".into());
-    Ok(lines)
-}
-
-fn budgets(limiter: &Handle, limits: &Limits, record: &layout::Rule, ip: IpAddr) -> Result<Vec<String>> {
-    let now = kernel::now();
-    let client = Client::from(ip).ip();
-    let bucket = Prefix::new(client, *Family::of(client).pick(&limits.prefix_lengths));
-    let own = limiter.source_meter(record, ip)?;
-    let mut lines = Vec::new();
-    if own.is_none() && limiter.state().is_defending(now) {
-        lines.push("it is not tracked and the flood defence is active, so its first packet may be dropped".into());
-    }
-    let mut meters = vec![(bucket.to_string(), &record.limit, own.unwrap_or_else(|| Meter::fresh(&record.limit)))];
-    if limits.budgets.subnet_rate.is_some() {
-        meters.push(("its subnet".into(), &record.subnet, limiter.subnet_meter(record, ip)?));
-    }
-    if limits.budgets.total_rate.is_some() {
-        meters.push(("all sources".into(), &record.total, limiter.total_meter(record)));
-    }
-
-    let cost = |limit: &Limit, meter: &Meter| match meter {
-        Meter::Log(_) => 1,
-        Meter::Cells(_) => {
-            u64::from(record.cost) * if limit.counts_bytes() { limiter.largest_packet().into() } else { 1 }
-        }
-    };
-    let mut longest = Some(0);
-    for (owner, limit, meter) in meters {
-        let unit = if limit.counts_bytes() { "bytes" } else { "packets" };
-        lines.push(format!("budget left for {owner}: {} of {} {unit}", meter.remaining(limit, now), limit.capacity));
-        longest = longest.zip(meter.wait(&Request { limit, now, cost: cost(limit, &meter) })).map(|(a, b)| a.max(b));
-    }
-    let packet = if record.limit.counts_bytes() { "full-sized packet" } else { "packet" };
-    lines.push(match longest {
-        Some(0) => format!("the next {packet} passes now"),
-        Some(wait) => format!(
-            "it is over the limit, so its packets are dropped; the next {packet} will pass in {}",
-            Period::rounded(wait)
-        ),
-        None => format!("a {packet} can never pass"),
-    });
-    Ok(lines)
+    Ok((lines, then))
 }

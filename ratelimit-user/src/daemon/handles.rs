@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 use super::{
-    bans::BanSync, crowdsec::CrowdSec, enforcer::Enforcer, lists::Lists, offenders::Offenders, storage::Storage,
-    task::Task,
+    bans::BanSync, capture::Captures, crowdsec::CrowdSec, enforcer::Enforcer, lists::Lists, offenders::Offenders,
+    storage::Storage, task::Task,
 };
 use crate::{cluster::Cluster, config::Origin, gate::Gate};
 
@@ -25,5 +25,6 @@ pub struct Daemon {
     pub cluster: Option<Arc<Cluster>>,
     /// Held by a reload, so that the files that were read last are those in force.
     pub reloading: Mutex<()>,
+    pub captures: Captures,
     pub stop: Notify,
 }

@@ -1,21 +1,34 @@
 //! Ways in which a valid config could cut this host off.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr},
+};
+
+use ratelimit_common::packet::UDP;
 
 use crate::{
-    config::Config,
+    config::{Budgets, Config, Effect, Match, Numbers, Protocol, Rule, values::Parsed},
     feeds::Protected,
-    kernel::{network, ssh},
-    units::{Prefix, spans},
+    kernel::{self, network, ssh},
+    policy::{Policy, Probe, ProbeKeys, model::route::Route},
+    units::{Ports, Prefix, spans},
 };
 
 /// Clouds keep DNS, NTP and metadata there.
 const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 0);
 
+const RESOLVER: &str = "this host's resolver";
+/// Stands for a client that no rule names.
+const ANYONE: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+/// A second. With fewer, a session is of no use.
+const SSH_PACKETS: f64 = 5.0;
+const MAX_NAMED: usize = 20;
+
 fn infrastructure() -> impl Iterator<Item = (IpAddr, &'static str)> {
     let own = network::own_addresses().unwrap_or_default().into_iter().map(|ip| (ip, "this host's own address"));
     let gateways = network::gateways().unwrap_or_default().into_iter().map(|ip| (ip, "this host's gateway"));
-    own.chain(gateways).chain(network::resolvers().into_iter().map(|ip| (ip, "this host's resolver")))
+    own.chain(gateways).chain(network::resolvers().into_iter().map(|ip| (ip, RESOLVER)))
 }
 
 /// Addresses whose packets the host needs, each with what it is.
@@ -34,7 +47,7 @@ pub fn warnings(config: &Config, ssh_ports: &[u16]) -> Vec<String> {
     let mut warnings = Vec::new();
     if config.deny.entries() > 0 {
         let is_denied = |ip: IpAddr| config.deny.covers(Prefix::from(ip)) && !config.allow.covers(Prefix::from(ip));
-        for (ip, role) in vital_addresses(ssh_ports).into_iter().filter(|&(ip, _)| is_denied(ip)).take(20) {
+        for (ip, role) in vital_addresses(ssh_ports).into_iter().filter(|&(ip, _)| is_denied(ip)).take(MAX_NAMED) {
             let entry = config.deny.entry_for(ip).unwrap_or_default();
             warnings.push(format!("the deny entry {entry} covers {ip}, {role}: allow it if that is not meant"));
         }
@@ -48,11 +61,89 @@ pub fn warnings(config: &Config, ssh_ports: &[u16]) -> Vec<String> {
             ));
         }
     }
-    let asks_for_sockets =
-        config.spare_established || config.rules.iter().any(|rule| rule.matches.established.is_some());
-    if asks_for_sockets && network::is_forwarding() {
-        warnings
-            .push("IP forwarding is on, and forwarded connections (containers, NAT) never count as established".into());
-    }
     warnings
+}
+
+/// A warning if this host forwards packets, and the replies to its guests would be limited with all the rest.
+pub fn of_guests(config: &Config, lacks_egress: bool) -> Option<String> {
+    let asks = config.spare_established || config.rules.iter().any(|rule| rule.matches.established.is_some());
+    let takes_replies = |rule: &Rule| {
+        let rest = Match { protocols: None, syn: rule.matches.syn.filter(|&on| on), ..rule.matches.clone() };
+        rest == Match::default() && rule.effect != Effect::Pass && !rule.extra
+    };
+    let trouble = if asks && lacks_egress {
+        "forwarded connections (containers, NAT) do not count as established without the egress program".into()
+    } else {
+        let rule = config.rules.iter().find(|rule| !asks && !config.spare_outbound && takes_replies(rule))?;
+        format!("rule {:?} also limits the replies to containers and guests: --spare-outbound passes them", rule.name)
+    };
+    network::is_forwarding().then(|| format!("IP forwarding is on, and {trouble}"))
+}
+
+/// The ways in which a rule that has just been added could cut the operator or this host off.
+pub fn of_rule(policy: &Policy, name: &str, ssh_ports: &[u16], is_allowed: impl Fn(IpAddr) -> bool) -> Vec<String> {
+    let Some(index) = policy.rules.iter().position(|rule| rule.name == name && !rule.dry_run) else {
+        return Vec::new();
+    };
+    let rule = &policy.rules[index];
+    let harm = match rule.budgets() {
+        _ if rule.effect == Effect::Drop => "drops",
+        Budgets { challenge: None, total_rate, destination_rate, .. } if total_rate.or(destination_rate).is_some() => {
+            "may drop, when its budget runs out,"
+        }
+        _ if rule.limits().is_some_and(|limits| limits.quota.rate.each_second() < SSH_PACKETS) => "all but stops",
+        _ => return Vec::new(),
+    };
+    let (own, now) = (network::own_addresses().unwrap_or_default(), kernel::now());
+    let meets = |source: IpAddr, keys: ProbeKeys| {
+        let route = Probe::new(source, &keys, &own).map(|probe| Route::of(&probe, policy, ssh_ports, now));
+        route.is_ok_and(|route| route.rules().contains(&index)) && !is_allowed(source)
+    };
+    let port = |port: u16| Some(Parsed(Numbers(Ports { first: port, last: port })));
+    let mut warnings = Vec::new();
+
+    // With `--ssh-port none` there is still a server, whose sessions are then not exempt.
+    let served = if ssh_ports.is_empty() { ssh::ports() } else { ssh_ports.into() };
+    let sessions = BTreeSet::from_iter(ssh::sessions(&served).into_iter().map(|[client, local]| (client.ip(), local)));
+    // A low rate is for just that: connection attempts.
+    let harms_attempts = harm != "all but stops";
+    for &(client, local) in sessions.iter().take(MAX_NAMED) {
+        let keys = |established| ProbeKeys {
+            to: Some(Parsed(local.ip())),
+            port: port(local.port()),
+            established,
+            ..<_>::default()
+        };
+        if meets(client, keys(true)) {
+            warnings.push(format!("the packets of the open SSH session from {client}, which may cut you off"));
+        } else if harms_attempts && meets(client, keys(false)) {
+            warnings.push(format!(
+                "new SSH connections from {client}, which is connected now and may be locked out: `allow {client}` prevents that"
+            ));
+        }
+    }
+    if sessions.is_empty() && harms_attempts && rule.matches.from.is_none() {
+        let shut = served.iter().filter(|&&each| meets(ANYONE, ProbeKeys { port: port(each), ..<_>::default() }));
+        warnings.extend(
+            shut.map(|port| {
+                format!("new SSH connections to port {port}, which may lock you out: `allow` your address")
+            }),
+        );
+    }
+    for (ip, role) in infrastructure().filter(|_| rule.effect == Effect::Drop).take(MAX_NAMED) {
+        let answer = ProbeKeys {
+            protocol: Some(Parsed(Protocol::Number(UDP as u8))),
+            source_port: port(53),
+            port: port(40_000),
+            ..<_>::default()
+        };
+        if role == RESOLVER {
+            let is_cut =
+                !policy.config.spare_outbound && !policy.config.spare_established && !rule.extra && meets(ip, answer);
+            warnings.extend(is_cut.then(|| format!("the answers of {ip}, {role}: add extra=true to spare them")));
+        } else if rule.matches.from.as_ref().is_some_and(|from| from.holds(ip)) && !is_allowed(ip) {
+            warnings.push(format!("packets from {ip}, {role}"));
+        }
+    }
+    warnings.into_iter().map(|what| format!("rule {name:?} {harm} {what}")).collect()
 }

@@ -4,18 +4,25 @@
 //! the files, `lists` and `crowdsec` what they fetch, and `offenders` and `summary` what they have read.
 //! Others send a task jobs, or read its last view.
 
+mod added_rules;
 mod ban_commands;
 mod bans;
+mod capture;
+mod changes;
 mod commands;
 mod crowdsec;
 mod enforcer;
 mod exemptions;
 mod explain;
+mod explain_rule;
 mod fleet;
 mod handles;
 mod lists;
 mod lockout;
 mod offenders;
+mod overrides;
+mod rule_commands;
+mod rule_edits;
 mod run;
 mod settings;
 mod snapshot;

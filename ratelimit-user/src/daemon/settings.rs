@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use super::lockout;
+use super::{added_rules::AddedRules, lockout};
 use crate::{
     cluster,
-    config::{Config, Geo, Invalid, Origin, Supplied},
+    config::{
+        Addresses, Config, Effect, Geo, Invalid, Origin, Quota, RuleOrigin, Supplied, check_together,
+        list_formats::MAX_ENTRIES,
+    },
     control::{Paths, Report},
     feeds, gate,
+    observe::IdleRule,
     policy::{Policy, describe},
-    units::{Amount, Rate, excerpt, join},
+    units::{Rate, join},
 };
 
 #[derive(Clone)]
@@ -20,6 +24,34 @@ pub struct Settings {
     pub feeds: feeds::Section,
     /// What the feeds and hosts hold, which is part of the policy.
     pub supplied: Vec<Supplied>,
+    /// Those that can be in force are also the first of the policy's rules.
+    pub added: AddedRules,
+    pub reverts: Vec<Revert>,
+}
+
+/// What `set` can change.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Rule(String),
+    GateRule(String),
+    NewSources,
+}
+
+/// What it changes there.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Limit {
+    Packets(Box<Effect>),
+    Requests(Quota),
+    NewSources(Option<Rate>),
+}
+
+/// The end of a `set --for`. A target has one at most.
+#[derive(Clone, Debug)]
+pub struct Revert {
+    pub target: Target,
+    /// On the kernel's clock.
+    pub at: u64,
+    pub to: Limit,
 }
 
 impl Settings {
@@ -30,7 +62,15 @@ impl Settings {
         feeds.check(&config).map_err(Invalid)?;
         let policy = Policy::compile(config)?;
         cluster.iter().try_for_each(|cluster| cluster.check(&policy)).map_err(Invalid)?;
-        Ok(Self { policy, gate, cluster, feeds, supplied: Vec::new() })
+        Ok(Self {
+            policy,
+            gate,
+            cluster,
+            feeds,
+            supplied: Vec::new(),
+            added: AddedRules::default(),
+            reverts: Vec::new(),
+        })
     }
 
     pub fn has_lists(&self, lists: &[Supplied]) -> bool {
@@ -101,29 +141,33 @@ impl Settings {
         Ok(())
     }
 
-    /// As `set` leaves them, with the changed rule in words. A packet rule goes before a gate rule of the same name.
-    pub fn retuned(
-        &self,
-        name: Option<&str>,
-        rate: Option<Rate>,
-        burst: Option<Amount>,
-        largest_packet: u32,
-    ) -> Result<(Self, String), Invalid> {
-        let mut settings = self.clone();
-        let has_packet_limits = self.policy.limits().next().is_some();
-        let line = if let Some(index) = self.policy.rule_to_set(name) {
-            settings.policy = self.policy.retuned(name, rate, burst)?;
-            describe::rule(&settings.policy.rules[index], largest_packet)
-        } else if let Some(rule) = settings.gate.as_mut().and_then(|gate| gate.rule_to_set(name, has_packet_limits)) {
-            rule.retune(rate, burst).map_err(Invalid)?;
-            rule.describe()
-        } else {
-            let of_gate = self.gate.iter().flat_map(|gate| &gate.rules).map(|rule| &*rule.name);
-            let known = join(self.policy.rules.iter().map(|rule| &*rule.name).chain(of_gate));
-            let name = excerpt(name.unwrap_or("default"));
-            return Err(Invalid(format!("there is no rule {name}: give --rule one of: {known}")));
-        };
-        Ok((settings, line))
+    /// With these in place of the added rules that they have.
+    pub fn with_added(&self, added: AddedRules) -> Result<Self, Invalid> {
+        let mut config = self.config().clone();
+        let rules = Vec::from_iter(added.iter().filter_map(|each| each.rule.clone().ok()));
+        if self.is_gate_alone() && !rules.is_empty() {
+            return Err(Invalid("a rule limits packets, and this daemon has no interface".into()));
+        }
+        let lists = rules.iter().flat_map(|rule| [&rule.matches.from, &rule.matches.to]).flatten();
+        let supplied = self.supplied.iter().map(|each| each.list.entries.len());
+        if lists.map(Addresses::entries).chain(supplied).sum::<usize>() > config.room_for_feeds {
+            return Err(Invalid(format!("the lists would hold more than the limit of {MAX_ENTRIES} entries")));
+        }
+        config.rules.retain(|rule| rule.origin == RuleOrigin::Config);
+        config.rules.splice(..0, rules);
+        check_together(&config.rules).and_then(|()| self.feeds.check(&config)).map_err(Invalid)?;
+        let mut policy = Policy::compile(config.with_lists(&self.supplied, config.geo.clone()).map_err(Invalid)?)?;
+        self.cluster.iter().try_for_each(|cluster| cluster.check(&policy)).map_err(Invalid)?;
+        policy.inherit(&self.policy);
+
+        let mut settings = Self { policy, added, ..self.clone() };
+        let is_gone = |name: &str| settings.policy.written().iter().all(|rule| rule.name != name);
+        settings.reverts.retain(|revert| !matches!(&revert.target, Target::Rule(name) if is_gone(name)));
+        Ok(settings)
+    }
+
+    pub fn idle_rules(&self) -> impl Iterator<Item = IdleRule> {
+        self.added.iter().filter_map(|each| Some(IdleRule { name: each.name.clone(), error: each.rule.clone().err()? }))
     }
 
     /// What they mean, a line for each part. `ssh_ports` is None where the host's are not known.
@@ -144,6 +188,7 @@ impl Settings {
         warnings.extend(self.gate.iter().flat_map(|gate| gate.warnings(&self.policy)));
         warnings.extend(cluster::warnings(&self.policy));
         warnings.extend(self.feeds.warnings(self.config()));
+        warnings.extend(self.idle_rules().map(|idle| idle.to_string()));
         warnings.extend(lockout::warnings(self.config(), ssh_ports));
         warnings
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use tracing::info;
 
 use super::{
+    added_rules::{self, RuleFile},
     bans::{BanFile, BanSync},
     commands,
     crowdsec::CrowdSec,
@@ -53,7 +54,9 @@ pub fn start(
     let stored = if settings.feeds.lists.is_empty() { Snapshots::new() } else { ListFile::load(&mut list_store) };
     let sources = Sources::open(&settings.feeds.lists, &stored, protected.clone(), config.room_for_feeds);
 
-    let first = settings.with_lists(sources.supplied(), config.geo.clone())?;
+    let mut rule_store = Store::new("the added rules", paths.store("rules.json"));
+    let added = added_rules::load(&mut rule_store, config.prefix_lengths);
+    let first = settings.with_lists(sources.supplied(), config.geo.clone())?.adopt(&added, &[])?;
     let enforcer = supervisor.start(Enforcer::start(first, limiter, gate.clone())?)?;
     commands::log(&enforcer.view().describe());
     describe::slow_download_hint(&settings.policy).inspect(|hint| info!("{hint}"));
@@ -63,6 +66,11 @@ pub fn start(
     let (mut storage, stored_lists) = (Storage::default(), lists.clone());
     storage.keep(ban_store, BanFile::of(bans.clone(), |bans| &mut bans.table));
     storage.keep(list_store, ListFile::new(stored, move || stored_lists.view().snapshots.clone()));
+
+    if !config.process.dry_run {
+        let enforcer = enforcer.clone();
+        storage.keep(rule_store, RuleFile::new(added, move || enforcer.view().settings.added.clone()));
+    }
 
     let mut crowdsec = None;
     if let Some(section) = settings.feeds.crowdsec.clone() {
@@ -80,7 +88,7 @@ pub fn start(
         supervisor.watch("fleet", move || !watched.is_running());
     }
     let (storage, offenders) = (supervisor.start(storage)?, supervisor.start(Offenders::new(enforcer.clone()))?);
-    let (reloading, stop) = Default::default();
+    let (reloading, captures, stop) = Default::default();
     Ok(Daemon {
         origin,
         started,
@@ -94,6 +102,7 @@ pub fn start(
         gate,
         cluster,
         reloading,
+        captures,
         stop,
     })
 }

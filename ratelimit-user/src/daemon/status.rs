@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ratelimit_common::{Reason, Verdict, layout::NO_RULE_SLOT, tally::Count};
+use ratelimit_common::{Reason, Verdict, flows, layout::NO_RULE_SLOT, tally::Count};
 
 use super::{
     bans::listing,
     handles::Daemon,
+    settings::Target,
     snapshot::{self, Snapshot, Top},
 };
 use crate::{
-    config::{Effect, Rule},
+    config::{Budgets, Config, Effect, Quota, Rule, RuleOrigin},
     feeds,
     kernel::{self, Handle},
-    observe::{Counter, Defence, Lists, Offender, Sources, Totals},
-    policy::{Policy, describe},
+    observe::{self, Counter, Defence, Flows, Lists, Offender, Replies, Sources, Totals},
+    policy::{Meter, Policy, describe},
 };
 
 /// For the bans that rules have started since the last tick. Those of commands are in the view already.
@@ -38,7 +39,8 @@ impl Daemon {
             dry_run: config.process.dry_run,
             packets,
             bytes,
-            rules: policy.rules.iter().map(|each| rule(each, in_force.largest_packet(), &counters)).collect(),
+            rules: policy.rules.iter().map(|each| rule(each, in_force.largest_packet(), &counters, now)).collect(),
+            idle_rules: in_force.settings.idle_rules().collect(),
             counters,
             bans: bans.counts,
             lists: Lists {
@@ -69,9 +71,22 @@ impl Daemon {
             snapshot.pinned = limiter.is_pinned();
             snapshot.interfaces = limiter.interfaces();
             snapshot.sources = Sources { tracked: limiter.tracked(policy.sizes()).min(capacity), capacity };
-            snapshot.defence = Defence { active: state.is_defending(now), new_sources: config.new_sources };
+            snapshot.defence =
+                Defence { active: state.is_defending(now), new_sources: policy.new_sources, overridden: None };
+            (snapshot.flows, snapshot.replies) = (flows(limiter, config)?, replies(limiter, config, now)?);
             (snapshot.bans.started, snapshot.bans.missed) =
                 (state.bans_started.word.get(), state.bans_missed.word.get());
+        }
+        for (target, set) in in_force.settings.overrides(now) {
+            let is_it = |rule: &&mut snapshot::Rule| match (&target, &rule.gate) {
+                (Target::Rule(name), None) | (Target::GateRule(name), Some(_)) => *name == rule.name,
+                _ => false,
+            };
+            match snapshot.rules.iter_mut().find(is_it) {
+                Some(rule) => rule.overridden = Some(set),
+                None if target == Target::NewSources => snapshot.defence.overridden = Some(set),
+                None => {}
+            }
         }
         Ok(snapshot)
     }
@@ -100,7 +115,9 @@ pub fn counters(limiter: &Handle, policy: &Policy) -> Result<Vec<Counter>> {
         let reasons: &[Reason] = match rule.effect {
             Effect::Pass => &[Reason::PassAction],
             Effect::Drop => &[Reason::DropAction],
-            Effect::Limit(_) | Effect::Budget(_) => &[Reason::WithinLimit, Reason::OverLimit],
+            Effect::Limit(_) => &[Reason::WithinLimit, Reason::OverLimit],
+            Effect::Budget(Budgets { total_rate: None, .. }) => &[Reason::WithinLimit, Reason::DestinationLimit],
+            Effect::Budget(_) => &[Reason::WithinLimit, Reason::TotalLimit],
         };
         let dry_run = rule.dry_run || policy.config.process.dry_run;
         usual.extend(reasons.iter().map(|&reason| Verdict::new(reason, record.slot, dry_run)));
@@ -132,17 +149,63 @@ pub fn totals<'a>(counters: impl IntoIterator<Item = &'a Counter>) -> (Totals, T
     (packets, bytes)
 }
 
-fn rule(rule: &Rule, largest_packet: u32, counters: &[Counter]) -> snapshot::Rule {
-    let limits = rule.limits();
+fn flows(limiter: &Handle, config: &Config) -> Result<Flows> {
+    let tracked = limiter.outbound_flows()?;
+    Ok(Flows {
+        tracked: tracked.unwrap_or(0) as u64,
+        capacity: tracked.map_or(0, |_| flows::CAPACITY as u64),
+        spared: config.spare_outbound,
+        error: limiter.no_egress.clone(),
+    })
+}
+
+fn replies(limiter: &Handle, config: &Config, now: u64) -> Result<Replies> {
+    let (controls, limit) = (limiter.controls(), Quota::of(config.reply_rate).limit(0, 0));
+    let left = Meter::Cells([controls.reply_budget.get(), 0]).remaining(&limit, now);
+    let mute = Vec::from_iter(controls.mute.iter().map(|index| index.get()).take_while(|&index| index != 0));
+    let interfaces = if mute.is_empty() || !limiter.can_reply { Vec::new() } else { kernel::network::interfaces()? };
+    let withheld = controls.replies_withheld.get();
+    Ok(Replies {
+        rate: limiter.can_reply.then_some(config.reply_rate),
+        sent: controls.replies_sent.get(),
+        withheld,
+        // An empty bucket is often caught with the few tokens that it has just been given.
+        over_rate: limiter.can_reply && withheld > 0 && left <= limit.capacity / 10,
+        mute_interfaces: interfaces
+            .into_iter()
+            .filter(|each| mute.contains(&each.index))
+            .map(|each| each.name)
+            .collect(),
+    })
+}
+
+fn rule(rule: &Rule, largest_packet: u32, counters: &[Counter], now: u64) -> snapshot::Rule {
+    let (limits, budgets) = (rule.limits(), rule.budgets());
     snapshot::Rule {
         name: rule.name.clone(),
+        origin: match rule.origin {
+            RuleOrigin::Config => observe::RuleOrigin::Config,
+            RuleOrigin::Added => observe::RuleOrigin::Added,
+            RuleOrigin::Automatic(_) => observe::RuleOrigin::Automatic,
+        },
+        expires_in_seconds: rule.until.map(|until| until.saturating_sub(now).div_ceil(1_000_000_000)),
         matches: describe::matches(&rule.matches),
-        action: limits.is_none().then(|| if rule.effect == Effect::Pass { "pass" } else { "drop" }.into()),
+        action: match rule.effect {
+            Effect::Pass => Some("pass".into()),
+            Effect::Drop => Some("drop".into()),
+            Effect::Limit(_) | Effect::Budget(_) => None,
+        },
         rate: limits.map(|limits| limits.quota.rate),
         burst: limits.map(|limits| limits.quota.capacity(largest_packet)),
         algorithm: limits.map(|limits| limits.quota.algorithm),
-        subnet_rate: limits.and_then(|limits| limits.budgets.subnet_rate),
-        total_rate: limits.and_then(|limits| limits.budgets.total_rate),
+        subnet_rate: budgets.subnet_rate,
+        destination_rate: budgets.destination_rate,
+        total_rate: budgets.total_rate,
+        challenge: budgets.challenge.is_some(),
+        proven_total_rate: budgets.proven_total_rate(),
+        admit_retries: budgets.challenge.is_some_and(|challenge| challenge.admit_retries),
+        extra: rule.extra,
+        overridden: None,
         dry_run: rule.dry_run,
         packets: totals(counters.iter().filter(|counter| counter.rule == rule.name)).0,
         gate: None,

@@ -28,7 +28,7 @@ mod tests;
 mod token;
 
 pub use self::{
-    config::Section,
+    config::{Section, check_quota},
     server::{listen, serve},
     state::Gate,
     status::{Requests, RuleStatus, Status},

@@ -43,7 +43,7 @@ impl Status {
                 rule.name,
                 rule.matches,
                 own.key,
-                rule.limit(),
+                rule.limit() + &rule.override_note(),
                 own.requests,
                 own.tracked_keys
             ))

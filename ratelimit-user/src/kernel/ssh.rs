@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
 };
 
 use procfs::{
@@ -67,9 +67,16 @@ fn configured_ports() -> Vec<u16> {
     text.lines().filter_map(port).collect()
 }
 
-pub fn clients(ports: &[u16]) -> BTreeSet<IpAddr> {
+/// The two ends of each connection to these ports: the client's, then this host's.
+pub fn sessions(ports: &[u16]) -> Vec<[SocketAddr; 2]> {
     let sockets = tcp_sockets().into_iter();
     let connected =
         sockets.filter(|socket| socket.state == TcpState::Established && ports.contains(&socket.local_address.port()));
-    connected.map(|socket| socket.remote_address.ip().to_canonical()).filter(|ip| !ip.is_loopback()).collect()
+    let canonical = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+    let sessions = connected.map(|socket| [socket.remote_address, socket.local_address].map(canonical));
+    sessions.filter(|[client, _]| !client.ip().is_loopback()).collect()
+}
+
+pub fn clients(ports: &[u16]) -> BTreeSet<IpAddr> {
+    sessions(ports).into_iter().map(|[client, _]| client.ip()).collect()
 }

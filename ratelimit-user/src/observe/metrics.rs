@@ -91,6 +91,14 @@ impl<Parts, GateRule> Snapshot<Parts, GateRule> {
             "1 while unknown sources are over their shared budget.",
             self.defence.active.into(),
         )?;
+        out.gauge("tracked_flows", "Flows that this host and its guests have begun.", self.flows.tracked)?;
+        out.gauge(
+            "tracked_flows_capacity",
+            "Flows that the table holds; 0 with no egress program.",
+            self.flows.capacity,
+        )?;
+        out.counter("replies_sent", "Challenges sent from XDP.", self.replies.sent)?;
+        out.counter("replies_withheld", "Challenges not sent, for being over the reply rate.", self.replies.withheld)?;
         let bans = [("manual", self.bans.manual), ("automatic", self.bans.automatic)];
         out.gauges("bans", "Bans in force.", bans.map(|(kind, count)| (vec![("kind", kind)], count as f64)))?;
         out.counter("bans_started", "Automatic bans that the XDP program has started.", self.bans.started)?;

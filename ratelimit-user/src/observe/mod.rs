@@ -2,6 +2,7 @@
 
 mod connections;
 mod metrics;
+mod packets;
 mod server;
 mod snapshot;
 mod verdict;
@@ -9,10 +10,11 @@ mod verdict;
 pub use self::{
     connections::Connections,
     metrics::{Families, Metrics},
+    packets::{Flows, Replies},
     server::{DEFAULT_ADDRESS, serve},
     snapshot::{
-        Bans, Counter, Defence, Interface, Listing, Lists, Offender, Reloads, Rule, Snapshot, Sources, Store, Top,
-        Totals,
+        Bans, Counter, Defence, IdleRule, Interface, Listing, Lists, Offender, Override, Reloads, Rule, RuleOrigin,
+        Snapshot, Sources, Store, Top, Totals,
     },
     verdict::{Reason, Verdict},
 };

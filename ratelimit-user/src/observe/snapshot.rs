@@ -1,11 +1,16 @@
 //! The daemon's state at one moment. `status`, `top` and the metrics all show this, and its JSON is a contract.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use super::verdict::{Reason, Verdict};
+use super::{
+    packets::{Flows, Replies},
+    verdict::{Reason, Verdict},
+};
 use crate::{
     config::{Algorithm, Place},
-    units::{Prefix, Rate, join},
+    units::{Period, Prefix, Rate, join},
 };
 
 /// The optional layers lie above this module, so the daemon names their `Parts`, and what a `GateRule` has.
@@ -24,9 +29,12 @@ pub struct Snapshot<Parts, GateRule> {
     pub bytes: Totals,
     /// The packet rules, then the gate's.
     pub rules: Vec<Rule<GateRule>>,
+    pub idle_rules: Vec<IdleRule>,
     pub counters: Vec<Counter>,
     pub sources: Sources,
     pub defence: Defence,
+    pub flows: Flows,
+    pub replies: Replies,
     pub bans: Bans,
     pub lists: Lists,
     pub reloads: Reloads,
@@ -68,16 +76,25 @@ impl Totals {
 #[serde(default)]
 pub struct Rule<GateRule> {
     pub name: String,
+    pub origin: RuleOrigin,
+    /// None for no end.
+    pub expires_in_seconds: Option<u64>,
     /// The packets that it matches, in words.
     pub matches: String,
-    /// `pass` or `drop`, for a rule with no rate.
+    /// `pass` or `drop`, for a rule with no rate and no budget.
     pub action: Option<String>,
     pub rate: Option<Rate>,
     /// The most that passes at once.
     pub burst: Option<u64>,
     pub algorithm: Option<Algorithm>,
     pub subnet_rate: Option<Rate>,
+    pub destination_rate: Option<Rate>,
     pub total_rate: Option<Rate>,
+    pub challenge: bool,
+    pub proven_total_rate: Option<Rate>,
+    pub admit_retries: bool,
+    pub extra: bool,
+    pub overridden: Option<Override>,
     pub dry_run: bool,
     pub packets: Totals,
     /// None for a packet rule.
@@ -95,10 +112,65 @@ impl<GateRule> Rule<GateRule> {
                 .map(|burst| format!("burst {burst}")),
             self.algorithm.map(|algorithm| algorithm.to_string()),
             self.subnet_rate.map(|rate| format!("subnet {rate}")),
+            self.destination_rate.map(|rate| format!("destination {rate}")),
             self.total_rate.map(|rate| format!("total {rate}")),
+            self.challenge.then(|| "challenge".into()),
+            self.proven_total_rate.map(|rate| format!("proven total {rate}")),
+            self.admit_retries.then(|| "admits retries".into()),
+            self.extra.then(|| "extra".into()),
             self.dry_run.then(|| "dry run".into()),
         ];
         join(parts.into_iter().flatten())
+    }
+
+    /// To follow its limit. Empty unless `set` has changed that.
+    pub fn override_note(&self) -> String {
+        self.overridden.as_ref().map_or(String::new(), |set| format!(" ({set})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RuleOrigin {
+    /// Or a flag.
+    #[default]
+    Config,
+    Added,
+    Automatic,
+}
+
+impl fmt::Display for RuleOrigin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A limit that `set` has changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Override {
+    /// The limit without it, in words.
+    pub configured: String,
+    /// What is left of its `--for`.
+    pub expires_in_seconds: Option<u64>,
+}
+
+impl fmt::Display for Override {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let left = self.expires_in_seconds.map_or(String::new(), |left| format!(" for {}", Period::seconds(left)));
+        write!(f, "overridden by set{left}; configured: {}", self.configured)
+    }
+}
+
+/// An added rule that is stored, and cannot be in force.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IdleRule {
+    pub name: String,
+    pub error: String,
+}
+
+impl fmt::Display for IdleRule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "the added rule {:?} is NOT IN FORCE: {}; mend that and reload, or remove it", self.name, self.error)
     }
 }
 
@@ -119,11 +191,12 @@ pub struct Sources {
     pub capacity: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Defence {
     /// Whether unknown sources have used up their budget in the last two seconds.
     pub active: bool,
     pub new_sources: Option<Rate>,
+    pub overridden: Option<Override>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

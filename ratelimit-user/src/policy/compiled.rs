@@ -16,7 +16,7 @@ use ratelimit_common::{
 use super::tables::Tables;
 use crate::{
     config::{Algorithm, Budgets, Config, Effect, Invalid, Limits, Match, Quota, Rule},
-    units::{Amount, Rate, Unit, excerpt, join},
+    units::{Amount, Rate, Unit},
 };
 
 pub const UPKEEP_RATE: Rate = Rate::per_second(1000);
@@ -31,6 +31,8 @@ pub struct Policy {
     pub config: Config,
     /// The config's rules, as `set` has left them, and then the automatic ones.
     pub rules: Vec<Rule>,
+    /// The config's, as `set` has left it.
+    pub new_sources: Option<Rate>,
     pub tables: Arc<Tables>,
     /// A log keeps its length, so that lowering its count and raising it again forgets nothing.
     least_ring: u32,
@@ -63,12 +65,15 @@ pub struct Sizes {
 impl Policy {
     pub fn compile(config: Config) -> Result<Self, Invalid> {
         let tables = Arc::new(Tables::build(&config).map_err(Invalid)?);
-        Ok(Self { rules: config.rules.clone(), config, tables, least_ring: 0 })
+        Ok(Self { rules: config.rules.clone(), new_sources: config.new_sources, config, tables, least_ring: 0 })
     }
 
     /// Keeps what `set` did to the rules that a reload has not changed.
     pub fn inherit(&mut self, old: &Self) {
         self.least_ring = old.sizes().ring;
+        if self.config.new_sources == old.config.new_sources {
+            self.new_sources = old.new_sources;
+        }
         for rule in &mut self.rules {
             if let Some(index) = old.config.rules.iter().position(|configured| configured == rule) {
                 rule.effect = old.rules[index].effect.clone();
@@ -103,28 +108,21 @@ impl Policy {
         self.needs_flows() || self.config.spare_established || self.written().iter().any(asks)
     }
 
-    /// The rule that `set` means: the named one, else `default`, else the only one with a rate.
-    pub fn rule_to_set(&self, name: Option<&str>) -> Option<usize> {
-        let mut limited = (0..self.rules.len()).filter(|&index| self.rules[index].limits().is_some());
+    /// The rule that `set` means: the named one, else `default`, else the only one with a rate, or else with a budget.
+    pub fn rule_to_set(&self, name: Option<&str>) -> Option<&Rule> {
+        let has_rates = self.limits().next().is_some();
+        let fits = |rule: &&Rule| if has_rates { rule.limits().is_some() } else { rule.budgets().are_on() };
+        let mut limited = self.written().iter().filter(fits);
         let only = limited.next().filter(|_| name.is_none() && limited.next().is_none());
-        self.rules.iter().position(|rule| rule.name == name.unwrap_or("default")).or(only)
+        self.rules.iter().find(|rule| rule.name == name.unwrap_or("default")).or(only)
     }
 
-    pub fn retuned(&self, name: Option<&str>, rate: Option<Rate>, burst: Option<Amount>) -> Result<Self, Invalid> {
-        let Some(index) = self.rule_to_set(name) else {
-            let names = self.rules.iter().map(|rule| &*rule.name);
-            let (name, known) = (excerpt(name.unwrap_or("default")), join(names));
-            return Err(Invalid(format!("there is no rule {name}: give --rule one of: {known}")));
-        };
-        let mut policy = Self { least_ring: self.sizes().ring, ..self.clone() };
-        let Rule { name, effect, .. } = &mut policy.rules[index];
-        let Effect::Limit(limits) = effect else {
-            return Err(Invalid(format!(
-                "rule {name:?} has an action, not a rate: change it in the config and reload"
-            )));
-        };
-        *limits = Limits { quota: limits.quota.retuned(rate, burst), ..*limits }.check().map_err(Invalid)?;
-        Ok(policy)
+    /// For `set`, whose changes leave the tables as they are.
+    pub fn put_effect(&mut self, name: &str, effect: Effect) {
+        self.least_ring = self.sizes().ring;
+        if let Some(rule) = self.rules.iter_mut().find(|rule| rule.name == name) {
+            rule.effect = effect;
+        }
     }
 
     pub fn limits(&self) -> impl Iterator<Item = &Limits> {
@@ -143,7 +141,7 @@ impl Policy {
             (false, Some(_)) => (SPARE_BUCKETS, all),
             (false, None) => (SPARE_BUCKETS, 0),
         };
-        let defended = self.config.new_sources.is_some() && self.limits().next().is_some();
+        let defended = self.new_sources.is_some() && self.limits().next().is_some();
         Sizes {
             buckets,
             logs,
@@ -178,7 +176,7 @@ impl Policy {
         program.limits.upkeep = Quota::of(UPKEEP_RATE).limit(0, 0);
         program.limits.ssh = Quota::of(SSH_RATE).limit(0, 0);
         program.limits.replies = Quota::of(config.reply_rate).limit(0, 0);
-        if let Some(rate) = config.new_sources {
+        if let Some(rate) = self.new_sources {
             program.limits.new_sources = Quota::of(rate).limit(0, 0);
             let table = u64::from(if sizes.logs > 0 { sizes.logs } else { sizes.buckets });
             let turnover = Rate { count: table, unit: Unit::Packets, period: std::time::Duration::from_secs(60) };

@@ -98,6 +98,7 @@ fn budgets(budgets: &Budgets) -> impl Iterator<Item = String> {
         budgets.total_rate.map(|rate| format!("all sources share {}", rate.in_words("packets"))),
         budgets.challenge.map(|_| "a SYN or DNS query over that is challenged".into()),
         budgets.proven_total_rate().map(|rate| format!("all proven attempts share {}", rate.in_words("packets"))),
+        budgets.challenge.filter(|terms| terms.admit_retries).map(|_| "a repeated SYN counts as proven".into()),
     ];
     parts.into_iter().flatten()
 }

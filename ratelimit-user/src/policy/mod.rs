@@ -6,6 +6,7 @@ mod compiled;
 pub mod describe;
 mod meter;
 pub mod model;
+mod probe;
 pub mod requests;
 mod rule_slots;
 mod tables;
@@ -15,6 +16,7 @@ pub use self::{
     ban_lengths::{pack_lengths, unpack_lengths},
     compiled::{Policy, SSH_RATE, Site, Sizes, UPKEEP_RATE},
     meter::Meter,
+    probe::{Probe, ProbeKeys},
     rule_slots::RuleSlots,
     tables::Tables,
 };

@@ -1,6 +1,7 @@
 //! The decision code's host, when that is plain memory and a clock that the caller sets.
 
 mod host;
+pub mod route;
 mod table;
 
 use std::{
@@ -38,6 +39,7 @@ pub struct Model {
     pub slots: RuleSlots,
     /// Whether every TCP packet finds a connected socket.
     pub tcp_is_established: bool,
+    udp_is_established: bool,
     state: Box<State>,
     cache: Box<Cache>,
     flows: OnceCell<Box<Flows>>,
@@ -119,6 +121,7 @@ impl Model {
             config: ProgramConfig { interface: SIMULATED_INTERFACE, ..policy.program_config(site, slots.secret) },
             slots,
             tcp_is_established: false,
+            udp_is_established: false,
             state,
             cache: bytemuck::zeroed_box(),
             flows: OnceCell::new(),

@@ -9,7 +9,7 @@ pub struct Options {
     /// Print the smallest round limits that pass 99%, 99.9% and all of the sources
     #[arg(long)]
     pub suggest: bool,
-    /// Leave out what this address, prefix or range sent, as the limiter sees only what arrives (repeatable)
+    /// The protected host's address, prefix or range: what it sent is not counted, and begins its flows (repeatable)
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub local: Vec<Span>,
     /// The link's MTU. A larger frame counts as the packets that the capturing host merged into it

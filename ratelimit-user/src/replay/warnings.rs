@@ -62,12 +62,17 @@ impl Warnings {
         } else if options.local.is_empty() {
             Some("every packet counted as received: leave out what the protected host sent with --local ADDRESS".into())
         } else {
-            Some(format!("left out {} that --local addresses sent", counted(left_out.local, "frame")))
+            let flows = if policy.wants_flows() { "; they count only as the host's side of its flows" } else { "" };
+            Some(format!("left out {} that --local addresses sent{flows}", counted(left_out.local, "frame")))
         };
         let is_idle = policy.rules.is_empty() && policy.config.deny.entries() == 0 && !options.suggest;
         let notes = [
             is_idle.then(|| "there is no limit to try: give --rate or --config, or ask for one with --suggest".into()),
             direction,
+            (policy.wants_flows() && left_out.local == 0).then(|| {
+                "no flow of the host's is known, so no reply was spared: capture both directions, and give --local"
+                    .into()
+            }),
             (merged.frames > 0).then(|| {
                 format!(
                     "the capturing host had merged packets (GRO or GSO): {} over the MTU of {} counted as {} on the \

@@ -9,6 +9,10 @@ pub struct Period(pub Duration);
 impl Period {
     const MAX: Duration = Duration::from_secs(3660 * 86400);
 
+    pub fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+
     pub fn nanos(self) -> u64 {
         self.0.as_nanos() as u64
     }

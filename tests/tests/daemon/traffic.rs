@@ -123,7 +123,7 @@ fn the_hosts_own_connections_are_spared_on_request() {
     let peer = sandbox.peer(1);
     sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
     let daemon = Daemon::start("--iface d1 --rate 1/h --spare-established");
-    assert!(daemon.process.log().contains("forwarding is on") && !daemon.process.log().contains("hint:"));
+    assert!(!daemon.process.log().contains("forwarding is on") && !daemon.process.log().contains("hint:"));
     assert_eq!(datagrams(&peer, peer.server(), 20, 20), 1, "an unconnected socket is not spared");
 
     let listener = peer.run(|| TcpListener::bind((peer.address(), 80)).unwrap());

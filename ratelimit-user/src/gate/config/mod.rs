@@ -13,4 +13,5 @@ pub use self::{
     key::Key,
     rule::{GateRule, PathPrefix},
     section::Section,
+    tier::check_quota,
 };

@@ -222,10 +222,4 @@ impl GateRule {
     pub fn quotas(&self) -> impl Iterator<Item = &Quota> {
         [&self.quota].into_iter().chain(self.tiers.iter().map(|tier| &tier.quota))
     }
-
-    /// As `set` leaves it. The tiers keep their rates.
-    pub fn retune(&mut self, rate: Option<Rate>, burst: Option<Amount>) -> Result<(), String> {
-        self.quota = check_quota(self.quota.retuned(rate, burst))?;
-        Ok(())
-    }
 }

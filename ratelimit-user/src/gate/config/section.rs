@@ -71,13 +71,18 @@ impl Section {
     }
 
     /// The rule that `set` means: the named one, with or without `gate:`, else `default`, else the only one.
-    pub fn rule_to_set(&mut self, name: Option<&str>, has_packet_limits: bool) -> Option<&mut GateRule> {
+    pub fn rule_to_set(&self, name: Option<&str>, has_packet_limits: bool) -> Option<&GateRule> {
         let named = |name: &str| self.rules.iter().position(|rule| *rule.name == *name);
         let index = match name {
             Some(name) => named(name).or_else(|| named(name.strip_prefix("gate:")?)),
             None => named("default").or((self.rules.len() == 1 && !has_packet_limits).then_some(0)),
         };
-        self.rules.get_mut(index?)
+        self.rules.get(index?)
+    }
+
+    /// The rules before any `set`.
+    pub fn configured(&self) -> &[GateRule] {
+        &self.configured
     }
 }
 

@@ -166,7 +166,8 @@ impl<'a> Host<'a> for &'a Model {
     }
 
     fn socket(self, packet: &Packet) -> Socket {
-        if self.tcp_is_established && packet.protocol == TCP { Socket::Connected } else { Socket::None }
+        let is_connected = if packet.protocol == TCP { self.tcp_is_established } else { self.udp_is_established };
+        if is_connected { Socket::Connected } else { Socket::None }
     }
 
     fn is_peer(self, _: &Source) -> bool {

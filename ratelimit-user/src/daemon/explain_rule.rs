@@ -1,0 +1,117 @@
+//! `explain`'s lines for one rule: what a source has left in it, and whether it is a regular or proven.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ratelimit_common::{
+    address::{Client, Family},
+    layout,
+    limit::{Limit, Request},
+};
+
+use crate::{
+    config::Rule,
+    kernel::{self, Handle},
+    policy::{Meter, Policy, describe},
+    units::{Period, Prefix},
+};
+
+pub struct SourceInRules<'a> {
+    pub policy: &'a Policy,
+    pub limiter: &'a Handle,
+    pub ip: IpAddr,
+    /// In words.
+    pub dry_run_ban: Option<String>,
+}
+
+impl SourceInRules<'_> {
+    pub fn in_rule(&self, index: usize) -> Result<Vec<String>> {
+        let (rule, record) = (&self.policy.rules[index], &self.limiter.slots().records[index]);
+        let (budgets, now) = (rule.budgets(), kernel::now());
+        let entry = rule.matches.from.as_ref().and_then(|from| from.entry_for(self.ip));
+        let mut lines = Vec::from_iter(entry.map(|entry| format!("it is covered by {entry}")));
+
+        let mut is_regular = false;
+        if budgets.total_rate.or(budgets.destination_rate).is_some() {
+            let age = self.limiter.served_for(self.ip)?.unwrap_or(0);
+            let total = &self.limiter.state().totals[record.slot as usize];
+            is_regular = total.is_regular(age, self.limiter.controls().attack(now), now);
+            lines.push(match (is_regular, Period::rounded(age)) {
+                (true, age) => format!("it is a regular, served for {age}, so it goes before newcomers"),
+                (false, _) if age == 0 => {
+                    "it is a newcomer: it has not been served, so it goes after those who have".into()
+                }
+                (false, age) => format!("it is a newcomer: it was first served only {age} ago"),
+            });
+        }
+        if budgets.challenge.is_some() {
+            lines.push(if self.limiter.has_proven(record, self.ip)? {
+                "it has proven its address, by answering a challenge; each connection attempt needs its own proof"
+                    .into()
+            } else {
+                "it has answered no challenge; a SYN or DNS query that is refused gets one".into()
+            });
+        }
+        lines.extend(self.budgets(rule, record, is_regular, now)?);
+        if rule.dry_run {
+            lines.extend(self.dry_run_ban.clone());
+            lines.push("this rule is a dry run, so its packets pass all the same".into());
+        }
+        let heading = format!("  {}", describe::rule(rule, self.limiter.largest_packet()));
+        Ok([heading].into_iter().chain(lines.into_iter().map(|line| format!("    {line}"))).collect())
+    }
+
+    fn budgets(&self, rule: &Rule, record: &layout::Rule, is_regular: bool, now: u64) -> Result<Vec<String>> {
+        let (limiter, ip, mut lines, mut meters) = (self.limiter, self.ip, Vec::new(), Vec::new());
+        if let Some(limits) = rule.limits() {
+            let client = Client::from(ip).ip();
+            let bucket = Prefix::new(client, *Family::of(client).pick(&limits.prefix_lengths));
+            let own = limiter.source_meter(record, ip)?;
+            if own.is_none() && limiter.state().is_defending(now) {
+                lines.push(
+                    "it is not tracked and the flood defence is active, so its first packet may be dropped".into(),
+                );
+            }
+            meters.push((bucket.to_string(), &record.limit, own.unwrap_or_else(|| Meter::fresh(&record.limit)), true));
+        }
+        if rule.budgets().subnet_rate.is_some() {
+            meters.push(("its subnet".into(), &record.subnet, limiter.subnet_meter(record, ip)?, true));
+        }
+        if rule.budgets().total_rate.is_some() {
+            // A regular may overdraw this one.
+            meters.push(("all sources".into(), &record.total, limiter.total_meter(record), !is_regular));
+        }
+        let Some((_, first, ..)) = meters.first() else { return Ok(lines) };
+        let packet = if first.counts_bytes() { "full-sized packet" } else { "packet" };
+
+        let cost = |limit: &Limit, meter: &Meter| match meter {
+            Meter::Log(_) => 1,
+            Meter::Cells(_) => {
+                u64::from(record.cost) * if limit.counts_bytes() { limiter.largest_packet().into() } else { 1 }
+            }
+        };
+        let mut longest = Some(0);
+        for (owner, limit, meter, binds) in meters {
+            let unit = if limit.counts_bytes() { "bytes" } else { "packets" };
+            lines.push(format!(
+                "budget left for {owner}: {} of {} {unit}",
+                meter.remaining(limit, now),
+                limit.capacity
+            ));
+            let wait = if binds { meter.wait(&Request { limit, now, cost: cost(limit, &meter) }) } else { Some(0) };
+            longest = longest.zip(wait).map(|(a, b)| a.max(b));
+        }
+        lines.push(match longest {
+            Some(0) if rule.budgets().destination_rate.is_some() => {
+                format!("the next {packet} passes now, if its destination has budget left")
+            }
+            Some(0) => format!("the next {packet} passes now"),
+            Some(wait) => format!(
+                "it is over the limit, so its packets are dropped; the next {packet} will pass in {}",
+                Period::rounded(wait)
+            ),
+            None => format!("a {packet} can never pass"),
+        });
+        Ok(lines)
+    }
+}

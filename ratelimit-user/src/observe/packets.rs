@@ -1,0 +1,60 @@
+//! The snapshot's flows and challenges.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{Rate, join};
+
+/// Those that this host and its guests have begun.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Flows {
+    pub tracked: u64,
+    /// Zero while none are tracked, as the policy needs none or there is an `error`.
+    pub capacity: u64,
+    /// Whether their replies pass before deny lists and automatic bans.
+    pub spared: bool,
+    /// Why the egress program is missing.
+    pub error: Option<String>,
+}
+
+/// The challenges that XDP answers with.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Replies {
+    /// None if the policy sends none.
+    pub rate: Option<Rate>,
+    pub sent: u64,
+    /// For being over the rate.
+    pub withheld: u64,
+    /// Whether that is so now.
+    pub over_rate: bool,
+    /// Those that cannot transmit from XDP.
+    pub mute_interfaces: Vec<String>,
+}
+
+impl Flows {
+    pub fn line(&self) -> Option<String> {
+        if let Some(why) = &self.error {
+            return Some(format!("NOT TRACKED, so only this host's connected sockets count as established: {why}"));
+        }
+        let spared = if self.spared { "; their replies pass before deny lists and automatic bans" } else { "" };
+        (self.capacity > 0).then(|| format!("{} of {} outbound flows tracked{spared}", self.tracked, self.capacity))
+    }
+}
+
+impl fmt::Display for Replies {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} sent", self.sent)?;
+        if self.withheld > 0 {
+            write!(f, ", {} withheld for being over --reply-rate", self.withheld)?;
+        }
+        if let Some(rate) = self.rate.filter(|_| self.over_rate) {
+            write!(f, "; OVER the reply rate of {rate} now, so the rest are dropped unanswered")?;
+        }
+        if !self.mute_interfaces.is_empty() {
+            let names = join(&self.mute_interfaces);
+            write!(f, "; {names} CANNOT TRANSMIT from XDP, so its packets are dropped unanswered")?;
+        }
+        Ok(())
+    }
+}
