@@ -7,7 +7,7 @@ use crate::{ebpf, release, setup, vm};
 
 /// Builds as the user, and runs only the finished programs as root.
 pub fn root_runner() -> Vec<&'static str> {
-    let sudo = r#"target.'cfg(target_os = "linux")'.runner = ["sudo", "--preserve-env=RATELIMIT_TEST_SEED"]"#;
+    let sudo = r#"target.'cfg(target_os = "linux")'.runner = ["sudo", "--preserve-env=RATELIMIT_TEST_SEED,RUST_TEST_THREADS"]"#;
     if setup::is_root() { vec![] } else { vec!["--config", sudo] }
 }
 
@@ -17,6 +17,9 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     let runner = root_runner();
     // The tests of the `tests` package run this binary, which cargo does not know.
     cmd!(shell, "cargo build --locked --bins").run()?;
+    // Tests spend about half their time waiting, for a server, a timer or the kernel.
+    let threads = 2 * std::thread::available_parallelism()?.get();
+    let _threads = shell.push_env("RUST_TEST_THREADS", shell.var("RUST_TEST_THREADS").unwrap_or(threads.to_string()));
     Ok(cmd!(shell, "cargo {runner...} test --locked --no-fail-fast {arguments...}").run()?)
 }
 

@@ -178,11 +178,26 @@ impl Enforcer {
         Ok(stays)
     }
 
-    fn follow_interfaces(&mut self) -> Result<()> {
-        if self.limiter.as_ref().map(Limiter::is_outdated).transpose()? == Some(true) {
-            self.enforce(self.in_force.settings.clone(), false)?;
+    /// `restore` says whether it changed anything.
+    fn mend(&mut self, restore: fn(&mut Limiter) -> bool) {
+        if let Some(limiter) = &mut self.limiter
+            && restore(limiter)
+        {
+            Arc::make_mut(&mut self.in_force).limiter = Some(limiter.handle());
         }
-        Ok(())
+    }
+
+    fn is_outdated(&self) -> Result<bool> {
+        self.limiter.as_ref().map_or(Ok(false), Limiter::is_outdated)
+    }
+
+    fn follow_interfaces(&mut self) -> Result<()> {
+        if !self.is_outdated()? {
+            return Ok(());
+        }
+        // It may be only a link that was detached a moment ago.
+        self.mend(Limiter::restore_links);
+        if self.is_outdated()? { self.enforce(self.in_force.settings.clone(), false) } else { Ok(()) }
     }
 }
 
@@ -194,21 +209,19 @@ impl Worker for Enforcer {
 
     fn tick(&mut self) {
         let is_due = self.looked_around.elapsed() >= LOOK_AROUND_EVERY;
-        if is_due {
-            self.looked_around = Instant::now();
-        }
         if is_due || self.about_expiry.text().is_none() {
             let expired = self.expire(kernel::now());
             self.about_expiry.note(expired);
         }
-        let Some(limiter) = &mut self.limiter else { return };
-        limiter.log_diagnostics();
-        if limiter.restore_links() | (is_due && (limiter.restore_egress() | limiter.restore_pins())) {
-            Arc::make_mut(&mut self.in_force).limiter = Some(limiter.handle());
-        }
+        self.limiter.iter_mut().for_each(Limiter::log_diagnostics);
+        self.mend(Limiter::restore_links);
         if self.interfaces_changed.swap(false, Relaxed) || is_due {
             let followed = self.follow_interfaces();
             self.about_interfaces.note(followed);
+        }
+        if is_due {
+            self.mend(|limiter| limiter.restore_egress() | limiter.restore_pins());
+            self.looked_around = Instant::now();
         }
     }
 

@@ -12,13 +12,14 @@ fn every_form_of_a_list_means_the_same() {
     let sandbox = Sandbox::enter();
     let plain = "# a netset\n192.0.2.0/25\n203.0.113.9\n2001:db8:5::/48\n";
     let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let forms: [&[u8]; 15] = [
+    let forms: [&[u8]; 16] = [
+        b"Attackers,\nExported at 10:30,\n,\nCIDR,Note\n192.0.2.0/25,\n203.0.113.9,\n2001:db8:5::/48,\n",
         b"ip,comment\n192.0.2.0/25,\"a, b\n10.0.0.1 - GET /\"\n203.0.113.9,10.0.0.2\n,\n2001:db8:5::/48,\n",
         b"\xef\xbb\xbfsep=;\r\nCountry;IP Address\r\nSE;192.0.2.0/25\r\n;203.0.113.9\r\nSE;\"2001:db8:5::/48\"",
         b"# export\nSeen\tAttacker\nmonday\t192.0.2.0/25\n\t203.0.113.9\nfriday\t2001:db8:5::/48\n",
         b"192.0.2.0/25,SE,100\n203.0.113.9 # old\n2001:db8:5::/48, \"SE\", 90\n",
         b"ipAddress\n192.0.2.0/25\n203.0.113.9\nipAddress\n2001:db8:5::/48\n",
-        b"192.0.2.0/25 # one, two\n203.0.113.9\n2001:db8:5::/48\n",
+        b"192.0.2.0/25 # like this one, 10.0.0.1\n203.0.113.9\n2001:db8:5::/48\n",
         plain.as_bytes(),
         &utf16,
         b"\xef\xbb\xbf\r\n  192.0.2.9/25 \r\n203.0.113.9\t# caf\xe9\r\n2001:DB8:5::/48",
@@ -67,6 +68,7 @@ fn a_bad_list_is_refused_by_name_and_line_and_the_old_one_stays() {
         ("{\"error\":\"slow down\"}", "no addresses"),
         ("ip,note\r\n\r\n10.0.0.2,\"a\r\nb\"\r\n# c\r\n10.0.0.03,c\r\n", "line 6: \"10.0.0.03\""),
         ("ip,note\n10.0.0.2,\"a\n10.0.0.3,b\n", "line 2: a quote is never closed"),
+        ("Title\nip,note\n10.0.0.02,a\n", "line 3"),
         ("10.0.0.02,a\n10.0.0.3,b\n", "line 1"),
         ("10.0.0.2,a\n10.0.0.3,10.0.0.4\n", "line 2: this row has two addresses"),
         ("[\"example.com\",\n\"10.0.0.2\"]", "example.com"),

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use crate::{PINS, THREE, assert_nothing_is_left, bpf, crash, names_in, quiet_host};
 
 #[test]
-fn any_pin_and_all_of_bpffs_are_made_again_and_status_says_so_meanwhile() {
+fn slow_any_pin_and_all_of_bpffs_are_made_again_and_status_says_so_meanwhile() {
     let _host = quiet_host();
     let (process, tracer) = Tracer::spawn(&mut ratelimit(THREE), |_| false);
     let daemon = Daemon::await_start(process, "default");
@@ -39,7 +39,7 @@ fn any_pin_and_all_of_bpffs_are_made_again_and_status_says_so_meanwhile() {
 }
 
 #[test]
-fn bans_are_in_force_after_a_takeover_of_pins_that_lack_their_filters() {
+fn slow_bans_are_in_force_after_a_takeover_of_pins_that_lack_their_filters() {
     let host = quiet_host();
     let rule = "rule = [{ name = 'r', rate = '1/h', ban = { after = 1, for = '1h' } }]";
     let daemon = Daemon::start(&format!("--iface d0 --config {}", host.write("c.toml", rule)));
@@ -72,7 +72,7 @@ fn a_link_that_is_detached_shows_at_once_and_is_attached_again_with_no_verifier(
 }
 
 #[test]
-fn with_its_runtime_folder_removed_a_daemon_is_still_the_only_one_and_is_reached_again() {
+fn slow_with_its_runtime_folder_removed_a_daemon_is_still_the_only_one_and_is_reached_again() {
     let host = quiet_host();
     host.idle_interface("d1");
     let mut daemon = Daemon::start(THREE);

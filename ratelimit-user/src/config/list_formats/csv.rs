@@ -9,10 +9,15 @@ use super::{
 
 /// Of one row. The reader keeps a number for each field, so a row of commas would take many times its size.
 const MAX_ROW_BYTES: usize = 1 << 20;
+/// Lines that can stand above the header.
+const MAX_TITLES: usize = 5;
+const DELIMITERS: [u8; 3] = *b",;\t";
 
 pub struct Layout {
     delimiter: u8,
     column: usize,
+    /// The lines before this one are titles.
+    start: usize,
     /// The heading of that column.
     heading: Option<String>,
 }
@@ -37,41 +42,69 @@ fn only_address(row: &StringRecord) -> Option<usize> {
     columns.next().filter(|_| columns.next().is_none())
 }
 
+fn split(line: &str, delimiter: u8) -> Option<StringRecord> {
+    reader(line.get(..MAX_ROW_BYTES).unwrap_or(line), delimiter).into_records().next()?.ok()
+}
+
+/// No address, however wrong, is taken for one.
+fn may_be_title(line: &str) -> bool {
+    let first = content(line.split([',', ';', '\t', ' ']).next().unwrap_or_default());
+    !first.starts_with(|c: char| c.is_ascii_digit() || c == '<') && first.matches(':').count() < 2
+}
+
 impl Layout {
     /// None if the first rows are not those of a table.
     pub fn of(text: &str) -> Option<Self> {
-        let lines = numbered(text).map(|(_, line)| trimmed(line));
-        let mut lines = lines.filter(|line| !line.trim_matches(',').is_empty() && !is_comment(line));
-        let (first, second) = (lines.next()?, lines.next().unwrap_or_default());
-        let layouts = [b',', b';', b'\t'].into_iter().filter_map(|delimiter| {
-            let row =
-                |line: &str| reader(line.get(..MAX_ROW_BYTES).unwrap_or(line), delimiter).into_records().next()?.ok();
-            let head = row(first)?;
-            let with_heading =
-                |column: usize| Some(Self { delimiter, column, heading: Some(content(head.get(column)?).to_owned()) });
-            let filled = head.iter().filter(|field| !content(field).is_empty()).count();
-            if let Some(column) = head.iter().position(|field| names_an_address(content(field))) {
-                with_heading(column)
-            } else if filled < 2 {
-                None
-            } else if head.iter().all(|field| !field.contains(['.', ':', '<'])) {
-                // No address, however wrong, is taken for a heading.
-                with_heading(only_address(&row(second)?)?)
-            } else {
-                // In a plain list these start a comment.
-                let is_plain = delimiter == b';' || content(head.get(1)?).starts_with(['#', ';']);
-                Some(Self { delimiter, column: only_address(&head).filter(|_| !is_plain)?, heading: None })
-            }
+        let lines = numbered(text).map(|(number, line)| (number, trimmed(line)));
+        let lines = lines.filter(|(_, line)| !line.trim_matches(',').is_empty() && !is_comment(line));
+        let lines = Vec::from_iter(lines.take(MAX_TITLES + 1));
+        let (first, second) = (lines.first()?.1, lines.get(1).map_or("", |(_, line)| line));
+        // Whatever its comment holds, such a line is one of a plain list or an ipset.
+        let before_comment = first.split(['#', ';']).next().unwrap_or_default();
+        if is_address(content(before_comment.trim_end().trim_end_matches(',')))
+            || matches!(first.split_whitespace().next(), Some("create" | "flush" | "add"))
+        {
+            return None;
+        }
+        let mut above_addresses = lines.iter().take_while(|(_, line)| may_be_title(line));
+        let named = above_addresses.find_map(|&(start, line)| {
+            DELIMITERS.into_iter().find_map(|delimiter| {
+                let head = split(line, delimiter)?;
+                let column = head.iter().position(|field| names_an_address(content(field)))?;
+                Some(Self { delimiter, column, start, heading: Some(content(&head[column]).into()) })
+            })
         });
-        layouts.into_iter().next()
+        let is_below_addresses = |layout: &Self| {
+            let above = lines.iter().filter(|(number, _)| *number < layout.start);
+            above
+                .filter_map(|(_, line)| split(line, layout.delimiter))
+                .any(|row| row.iter().map(content).any(is_address))
+        };
+        let guessed = || DELIMITERS.into_iter().find_map(|delimiter| Self::guess(first, second, delimiter));
+        named.filter(|layout| !is_below_addresses(layout)).or_else(guessed)
+    }
+
+    /// For a table with no heading that is known.
+    fn guess(first: &str, second: &str, delimiter: u8) -> Option<Self> {
+        let head = split(first, delimiter)?;
+        head.iter().filter(|field| !content(field).is_empty()).nth(1)?;
+        if head.iter().all(|field| !field.contains(['.', ':', '<'])) {
+            let column = only_address(&split(second, delimiter)?)?;
+            return Some(Self { delimiter, column, start: 0, heading: Some(content(head.get(column)?).into()) });
+        }
+        Some(Self { delimiter, column: only_address(&head)?, start: 0, heading: None })
     }
 
     pub fn read(&self, text: &str, entries: &mut Entries) -> Result<(), Fault> {
         if let Some((line, _)) = numbered(text).find(|(_, line)| line.len() > MAX_ROW_BYTES) {
             return Err((line, format!("a row is longer than the limit of {} MiB", MAX_ROW_BYTES >> 20)));
         }
+        let titles = numbered(text)
+            .find(|&(line, _)| line >= self.start)
+            .map_or(0, |(_, line)| line.as_ptr().addr() - text.as_ptr().addr());
+        let text = &text[titles..];
         let (mut rows, mut row) = (reader(text, self.delimiter), StringRecord::new());
-        let (mut start, mut line) = (0, 1);
+        let (mut start, mut line) = (0, self.start.max(1));
         while rows.read_record(&mut row).map_err(|error| (line, error.to_string()))? {
             // The reader's own line numbers leave out the blank lines and comments before a row.
             let raw = text.get(start..rows.position().byte() as usize).unwrap_or_default();
