@@ -14,11 +14,8 @@ const COMPLETIONS: &[(&str, &str)] = &[
     ("zsh", "zsh/vendor-completions/_ratelimit-user"),
     ("fish", "fish/vendor_completions.d/ratelimit-user.fish"),
 ];
-/// Shipped files that the .deb also puts in /etc, where dpkg keeps the user's changes.
-const CONFFILES: &[(&str, &str)] = &[
-    ("config.toml", "/etc/ratelimit/config.toml"),
-    ("fail2ban/ratelimit.conf", "/etc/fail2ban/action.d/ratelimit.conf"),
-];
+/// Shipped files that the .deb also puts in /etc, where dpkg keeps the user's changes. `postinst` makes the config.
+const CONFFILES: &[(&str, &str)] = &[("fail2ban/ratelimit.conf", "/etc/fail2ban/action.d/ratelimit.conf")];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -100,6 +97,7 @@ pub fn deb(shell: &Shell, binary: &Path, output: &Path) -> Result<PathBuf> {
     let (root, shipped) = (scratch.path().join("root"), shell.current_dir().join(SHIPPED));
     stage(shell, binary, &root.join("usr"), "/usr")?;
     let _inside = shell.push_dir(scratch.path());
+    shell.create_dir("root/etc/ratelimit")?;
     for (file, path) in CONFFILES {
         shell.write_file(format!("root{path}"), shell.read_file(shipped.join(file))?)?;
     }

@@ -104,6 +104,30 @@ fn the_deb_installs_upgrades_with_the_limiter_in_force_and_leaves_nothing_attach
 }
 
 #[test]
+fn only_a_first_install_gets_the_new_config() {
+    let (host, deb, _) = scratch_host();
+    // The last release had its config as a conffile, which dpkg replaces if it is unedited.
+    let (old, policy) = (host.path("old").display().to_string(), "interfaces = ['eth0']\nrate = '3/h'\n");
+    sh(&format!("mkdir -p {old}/DEBIAN {old}/etc/ratelimit && echo {CONFIG} >{old}/DEBIAN/conffiles"));
+    host.write(&format!("old{CONFIG}"), policy);
+    let control = "Package: ratelimit\nVersion: 0.0.1\nArchitecture: all\nMaintainer: none\nDescription: old\n";
+    host.write("old/DEBIAN/control", control);
+    sh(&format!("dpkg-deb --build {old}"));
+    let install = |deb: &str| {
+        dpkg(&format!("--install {deb}"));
+        fs::read_to_string(CONFIG).unwrap()
+    };
+    assert_eq!([&format!("{old}.deb"), &deb, &deb].map(|deb| install(deb)), [policy; 3]);
+    dpkg("--remove ratelimit");
+    assert_eq!(install(&deb), policy);
+
+    dpkg("--purge ratelimit");
+    assert!(!Path::new("/etc/ratelimit").exists());
+    let new = install(&deb);
+    assert!(["auto", "spare_outbound", "follow_fragments"].iter().all(|key| new.contains(&format!("\n{key} = true"))));
+}
+
+#[test]
 fn the_tarball_installs_as_its_manual_says() {
     let (_host, _, tarball) = scratch_host();
     let manual = include_str!("../../../docs/install.md");
