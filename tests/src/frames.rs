@@ -12,12 +12,13 @@ pub struct Sender {
     source_port: u16,
     hop_limit: u8,
     payload: usize,
+    sequence: u32,
 }
 
 pub fn from(source: impl ToString) -> Sender {
     let source: IpAddr = source.to_string().parse().unwrap();
     let destination = if source.is_ipv4() { "192.0.2.2" } else { "2001:db8:ffff::2" }.parse().unwrap();
-    Sender { source, destination, source_port: 40000, hop_limit: 64, payload: 20 }
+    Sender { source, destination, source_port: 40000, hop_limit: 64, payload: 20, sequence: 1 }
 }
 
 /// UDP to port 9.
@@ -50,6 +51,10 @@ impl Sender {
         Self { payload, ..self }
     }
 
+    pub fn sequence(self, sequence: u32) -> Self {
+        Self { sequence, ..self }
+    }
+
     fn ip(self) -> PacketBuilderStep<IpHeaders> {
         let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
         match (self.source, self.destination) {
@@ -63,12 +68,22 @@ impl Sender {
         finish!(self, self.ip().udp(self.source_port, port))
     }
 
+    pub fn udp_with(self, port: u16, payload: &[u8]) -> Vec<u8> {
+        let mut frame = Vec::new();
+        self.ip().udp(self.source_port, port).write(&mut frame, payload).unwrap();
+        frame
+    }
+
     pub fn syn(self, port: u16) -> Vec<u8> {
-        finish!(self, self.ip().tcp(self.source_port, port, 1, 1000).syn())
+        finish!(self, self.ip().tcp(self.source_port, port, self.sequence, 1000).syn())
+    }
+
+    pub fn rst(self, port: u16) -> Vec<u8> {
+        finish!(self.payload(0), self.ip().tcp(self.source_port, port, self.sequence, 0).rst())
     }
 
     pub fn ack(self, port: u16) -> Vec<u8> {
-        finish!(self, self.ip().tcp(self.source_port, port, 1, 1000).ack(1))
+        finish!(self, self.ip().tcp(self.source_port, port, self.sequence, 1000).ack(1))
     }
 
     /// In the sender's version of ICMP.
@@ -90,6 +105,20 @@ pub fn tagged(frame: &[u8], tags: &[u16]) -> Vec<u8> {
 /// Makes an untagged IPv4 frame a fragment at this offset, with more to follow.
 pub fn fragment(frame: &[u8], offset: u16) -> Vec<u8> {
     [&frame[..20], &(0x2000 | (offset / 8)).to_be_bytes(), &frame[22..]].concat()
+}
+
+/// The payload of a query for a name's A record. With `edns` it has an OPT record, which holds a cookie.
+pub fn dns_query(id: u16, name: &str, edns: bool) -> Vec<u8> {
+    let mut query = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, edns.into()]].concat();
+    for label in name.split_terminator('.') {
+        query.push(label.len() as u8);
+        query.extend(label.bytes());
+    }
+    query.extend([0, 0, 1, 0, 1]);
+    if edns {
+        query.extend([0, 0, 41, 4, 208, 0, 0, 0x80, 0, 0, 12, 0, 10, 0, 8, 1, 2, 3, 4, 5, 6, 7, 8]);
+    }
+    query
 }
 
 pub fn arp() -> Vec<u8> {

@@ -6,12 +6,14 @@
 pub mod fleet;
 pub mod flood;
 pub mod frames;
+pub mod internet;
 pub mod memcached;
 pub mod mmdb;
 mod process;
 pub mod release;
 mod sandbox;
 pub mod simulated;
+pub mod tcp;
 pub mod tracer;
 pub mod web;
 

@@ -34,6 +34,21 @@ pub(crate) fn new_network() -> File {
     File::open("/proc/thread-self/ns/net").unwrap()
 }
 
+#[expect(unsafe_code, reason = "an ioctl")]
+pub(crate) fn open_tun(name: &str) -> File {
+    let is_tun = name.starts_with("tun");
+    // The driver runs XDP before it allocates a buffer only for a file that does not block.
+    let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun").unwrap();
+    // A `struct ifreq`: a name, then flags.
+    let mut request = [0_u8; size_of::<libc::ifreq>()];
+    let flags = libc::IFF_NO_PI | if is_tun { libc::IFF_TUN } else { libc::IFF_TAP };
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&(flags as u16).to_ne_bytes());
+    // SAFETY: the buffer has the size that this request reads and writes.
+    assert_eq!(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) }, 0);
+    file
+}
+
 /// The limiter warns of a ban that covers a resolver, and which those are must not depend on the machine.
 fn forget_resolvers() {
     let file = Path::new("/etc/resolv.conf");
@@ -81,7 +96,7 @@ impl Sandbox {
     ///
     /// This host is 198.18.n.1 and 2001:db8:n::1. The other is 198.18.n.2 and 2001:db8:n::2.
     pub fn peer(&self, n: u8) -> Peer {
-        let peer = Peer { n, namespace: std::thread::spawn(new_network).join().unwrap() };
+        let peer = Peer::unconnected(n);
         peer.connect();
         peer
     }
@@ -89,18 +104,9 @@ impl Sandbox {
     /// A device that receives what is written to the file: IP packets if its name starts with `tun`, and else frames.
     ///
     /// This host is 192.0.2.2 and 2001:db8:ffff::2 there, where [`crate::frames`] go.
-    #[expect(unsafe_code, reason = "an ioctl")]
     pub fn tun(&self, name: &str) -> File {
         let is_tun = name.starts_with("tun");
-        // The driver runs XDP before it allocates a buffer only for a file that does not block.
-        let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun").unwrap();
-        // A `struct ifreq`: a name, then flags.
-        let mut request = [0_u8; size_of::<libc::ifreq>()];
-        let flags = libc::IFF_NO_PI | if is_tun { libc::IFF_TUN } else { libc::IFF_TAP };
-        request[..name.len()].copy_from_slice(name.as_bytes());
-        request[libc::IFNAMSIZ..][..2].copy_from_slice(&(flags as u16).to_ne_bytes());
-        // SAFETY: the buffer has the size that this request reads and writes.
-        assert_eq!(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) }, 0);
+        let file = open_tun(name);
         let link_address = if is_tun { "" } else { "address 02:00:00:00:00:02" };
         sh(&format!(
             "ip link set {name} {link_address} up && ip address add 192.0.2.2/24 dev {name} \
@@ -121,6 +127,10 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub(crate) fn unconnected(n: u8) -> Self {
+        Self { n, namespace: std::thread::spawn(new_network).join().unwrap() }
+    }
+
     /// Makes the veth, again if it has been deleted.
     pub fn connect(&self) {
         let n = self.n;

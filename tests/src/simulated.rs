@@ -5,7 +5,7 @@ use std::{cell::Cell, os::fd::BorrowedFd};
 use ratelimit_common::{Reason, Verdict};
 use ratelimit_user::{
     config::{Change, Config, Origin, PolicyFlags},
-    kernel::{Simulation, test_run},
+    kernel::{Simulation, reply_to, test_run},
     policy::Policy,
 };
 
@@ -21,9 +21,9 @@ pub fn passes(program: BorrowedFd, frame: &[u8], repeat: u32) -> bool {
         return (0..repeat).fold(false, |_, _| passes(program, frame, 1));
     }
     match test_run(program, frame, repeat).unwrap().0 {
-        1 => false,
+        1 | 3 => false,
         2 => true,
-        other => panic!("the program returned {other}, which is neither a drop nor a pass"),
+        other => panic!("the program returned {other}, which is not a drop, a reply or a pass"),
     }
 }
 
@@ -79,6 +79,11 @@ impl Limiter {
 
     pub fn passes(&self, frame: &[u8]) -> bool {
         passes(self.program(), frame, 1)
+    }
+
+    /// The frame that the program sends back, if it does.
+    pub fn reply(&self, frame: &[u8]) -> Option<Vec<u8>> {
+        reply_to(self.program(), frame).unwrap()
     }
 
     /// How many of `count` copies pass, all at this instant.

@@ -25,6 +25,10 @@ pub const TEST_PACKAGES: &[&str] = &[
     "redis-tools",
     "memcached",
     "libsqlite3-0",
+    "ethtool",
+    "nsd",
+    "unbound",
+    "bind9-dnsutils",
 ];
 pub const BENCH_PACKAGES: &[&str] =
     &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools", "memcached"];

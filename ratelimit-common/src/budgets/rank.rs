@@ -54,12 +54,14 @@ impl Regulars {
 #[inline(never)]
 pub(crate) fn remember_served<'a>(host: impl Host<'a>, key: u64, now: Now) {
     let (set, now) = (&host.clients().regulars.0[key as usize % SETS], now.earliest);
-    // Newcomers take each other's places, so that a flood pushes out at most one in four of those before it.
+    // The youngest gives way, and so a flood's sources take each other's places. Silence counts twice against age.
     let worth = |word: u64| match idleness(word, now) {
         _ if is_of(word, key) => 0,
         idle if word == 0 || idle >= FORGOTTEN => 1,
-        _ if age_ns(word, now) < REGULAR_AFTER_NS => 2,
-        idle => 3 + FORGOTTEN - idle,
+        idle => {
+            2 + (age_ns(word, now) >> FIRST_SHIFT)
+                .saturating_sub(idle.saturating_sub(1) << (LAST_SHIFT + 1 - FIRST_SHIFT))
+        }
     };
     let cheapest =
         (0..WAYS).map(|way| opaque(worth(set[way].get()) as usize) as u64 * 4 + way as u64).fold(u64::MAX >> 1, least);

@@ -16,6 +16,8 @@ const TIME_SHIFT: u32 = 27;
 const LIFETIME: u64 = 128;
 /// A probe's reset has come by then, and a real client's next SYN has not.
 pub(super) const CONFIRMED_AFTER: u64 = 5;
+/// A real client's next SYN has come by then.
+const PROBE_KEPT: u64 = 24;
 
 #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
 #[repr(C)]
@@ -73,10 +75,15 @@ impl Attempts {
         })
     }
 
+    /// Does nothing while another waits in its place. A forger's are reset at once, and must not push out real ones.
     #[inline(always)]
     pub fn begin_probe(&self, key: FlowKey, packet: &Packet, now: Now) {
         let hash = hash(key, packet.words[0]);
-        self.probes[hash as usize % SLOTS].set(stamped(hash, now));
+        let place = &self.probes[hash as usize % SLOTS];
+        let other = place.get();
+        if other == 0 || age(other, other, now).is_none_or(|age| age >= PROBE_KEPT) {
+            place.set(stamped(hash, now));
+        }
     }
 
     /// How long ago this SYN was probed, if it was and nobody has disowned it.

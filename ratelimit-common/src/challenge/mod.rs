@@ -21,6 +21,9 @@ use crate::{
 };
 
 const SOURCES: usize = 1 << 16;
+/// A proof is timed in these bits, in units of 2 to this power nanoseconds, 17 ms.
+const PROOF_TIME: u64 = (1 << 36) - 1;
+const PROOF_TIME_SHIFT: u32 = 24;
 
 /// Host-wide and pinned, where a policy needs it.
 #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
@@ -30,6 +33,8 @@ pub struct Challenges {
     /// `proven_total_rate`, by slot.
     totals: [Budget; 2 * MAX_RULES],
     attempts: Attempts,
+    /// For `explain`: the high bits of a client's key, and when it last got in by a proof.
+    proven: [Word; SOURCES],
 }
 
 /// Three token buckets at the rule's rate. Forged packets can touch only the first.
@@ -45,9 +50,10 @@ struct ProvenSource {
 }
 
 impl Challenges {
-    /// Whether the source with this key in a rule has proven itself, and has not lost its place to another since.
-    pub fn has_proven(&self, key: u64) -> bool {
-        self.sources[key as usize % SOURCES].key.get() == key
+    /// Nanoseconds since this client got in by a proof. None if it never has, or another has taken its place.
+    pub fn proven_ago(&self, key: u64, now: u64) -> Option<u64> {
+        let word = self.proven[key as usize % SOURCES].get();
+        (word != 0 && word ^ key <= PROOF_TIME).then(|| now.saturating_sub((word & PROOF_TIME) << PROOF_TIME_SHIFT))
     }
 }
 
@@ -130,12 +136,18 @@ fn admits<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, proof: u64, now
             return false;
         }
     }
-    rule.proven_total.capacity == 0 || {
+    let client = packet.client.key(&host.config().client_keying);
+    let is_admitted = rule.proven_total.capacity == 0 || {
         // Its load is that of its proven attempts, which forged packets do not add to.
-        let rank = host.rank(packet.client.key(&host.config().client_keying), !rule.slot, now).behind(proof);
+        let rank = host.rank(client, !rule.slot, now).behind(proof);
         let budget = &host.challenges().totals[rule.slot as usize % (2 * MAX_RULES)];
         host.serve(&rule.proven_total, budget, rank, rule.proven_total.cost(packet, rule.cost), now)
+    };
+    if is_admitted && proof != Proof::Retried as u64 {
+        let word = client & !PROOF_TIME | now.earliest >> PROOF_TIME_SHIFT & PROOF_TIME;
+        host.challenges().proven[client as usize % SOURCES].set(word);
     }
+    is_admitted
 }
 
 /// Whether completed handshakes show the source to be over its rate. Only then does a refusal count towards a ban.

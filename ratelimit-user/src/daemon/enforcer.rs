@@ -221,6 +221,7 @@ impl Worker for Enforcer {
         }
         if is_due {
             self.mend(|limiter| limiter.restore_egress() | limiter.restore_pins());
+            self.limiter.iter_mut().for_each(Limiter::find_mute_interfaces);
             self.looked_around = Instant::now();
         }
     }

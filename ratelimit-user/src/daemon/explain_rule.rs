@@ -45,11 +45,11 @@ impl SourceInRules<'_> {
             });
         }
         if budgets.challenge.is_some() {
-            lines.push(if self.limiter.has_proven(record, self.ip)? {
-                "it has proven its address, by answering a challenge; each connection attempt needs its own proof"
-                    .into()
-            } else {
-                "it has answered no challenge; a SYN or DNS query that is refused gets one".into()
+            lines.push(match self.limiter.proven_ago(self.ip)?.map(Period::rounded) {
+                Some(ago) => format!(
+                    "it is proven: it answered a challenge {ago} ago, which was good for one connection attempt"
+                ),
+                None => "it has answered no challenge; a SYN or DNS query that is refused gets one".into(),
             });
         }
         lines.extend(self.budgets(rule, record, is_regular, now)?);
@@ -101,13 +101,14 @@ impl SourceInRules<'_> {
             let wait = if binds { meter.wait(&Request { limit, now, cost: cost(limit, &meter) }) } else { Some(0) };
             longest = longest.zip(wait).map(|(a, b)| a.max(b));
         }
+        let refused = if rule.budgets().challenge.is_some() { "challenged or dropped" } else { "dropped" };
         lines.push(match longest {
             Some(0) if rule.budgets().destination_rate.is_some() => {
                 format!("the next {packet} passes now, if its destination has budget left")
             }
             Some(0) => format!("the next {packet} passes now"),
             Some(wait) => format!(
-                "it is over the limit, so its packets are dropped; the next {packet} will pass in {}",
+                "it is over the limit, so its packets are {refused}; the next {packet} will pass in {}",
                 Period::rounded(wait)
             ),
             None => format!("a {packet} can never pass"),

@@ -9,7 +9,7 @@ use ratelimit_common::{
     budgets::Regulars,
     challenge::Challenges,
     flows::Table,
-    layout::{Controls, NO_RULE_SLOT, Rule, State},
+    layout::{Controls, NO_RULE_SLOT, State},
     tally::Count,
 };
 
@@ -66,10 +66,11 @@ impl Handle {
         Ok(Maps::start_of::<Regulars>(&self.maps.clients)?.map(|regulars| regulars.age(key, clock::now())))
     }
 
-    /// Whether a source has passed a challenge of this rule.
-    pub fn has_proven(&self, rule: &Rule, ip: IpAddr) -> Result<bool> {
-        let challenges = Maps::start_of::<Challenges>(&self.maps.challenges)?;
-        Ok(challenges.is_some_and(|challenges| challenges.has_proven(Client::from(ip).key(&rule.keying))))
+    /// How many nanoseconds ago a source last got in by answering a challenge.
+    pub fn proven_ago(&self, ip: IpAddr) -> Result<Option<u64>> {
+        let (challenges, key) =
+            (Maps::start_of::<Challenges>(&self.maps.challenges)?, Client::from(ip).key(&self.slots.client_keying()));
+        Ok(challenges.and_then(|challenges| challenges.proven_ago(key, clock::now())))
     }
 
     pub fn interfaces(&self) -> Vec<observe::Interface> {

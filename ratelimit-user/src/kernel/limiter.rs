@@ -20,9 +20,10 @@ use super::{
     pins::{self, Pins},
     program::Program,
     tallies::Tallies,
+    transmit::Transmitters,
 };
 use crate::{
-    config::Instance,
+    config::{Instance, Mode},
     policy::{Policy, RuleSlots, Site},
 };
 
@@ -48,6 +49,7 @@ pub struct Limiter {
     ssh_is_bound: bool,
     /// Of all link addresses, which a program that replies has built in.
     macs: Option<u64>,
+    transmitters: Transmitters,
     largest_packet: u32,
     /// Whether the pins were those of a dry run. None if there were none.
     pub inherited_dry_run: Option<bool>,
@@ -104,6 +106,7 @@ impl Limiter {
             no_egress: None,
             ssh_is_bound: false,
             macs: None,
+            transmitters: Transmitters::default(),
             largest_packet: 0,
             inherited_dry_run,
         })
@@ -190,7 +193,18 @@ impl Limiter {
         self.egresses.keep_only(&Vec::from_iter(attached.map(|interface| interface.index)));
         self.attachments.adopt(steps, first);
         self.try_to_pin();
+
+        let links = self.attachments.0.iter().filter_map(|attachment| attachment.link.as_ref());
+        let native = Vec::from_iter(links.filter(|link| link.mode == Mode::Native).map(|link| link.ifindex));
+        let replying = present.iter().filter(|each| macs.is_some() && native.contains(&each.index));
+        self.transmitters.watch(&Vec::from_iter(replying), &present);
+        self.find_mute_interfaces();
         Ok(())
+    }
+
+    /// The kernel tells nobody when an interface begins or ceases to transmit from XDP.
+    pub fn find_mute_interfaces(&mut self) {
+        self.transmitters.refresh(&self.path.maps.cache.controls);
     }
 
     fn try_to_pin(&mut self) {

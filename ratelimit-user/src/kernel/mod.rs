@@ -25,6 +25,7 @@ mod sources;
 pub mod ssh;
 mod sys;
 mod tallies;
+mod transmit;
 
 pub use self::{
     automatic_bans::AutomaticBans,
@@ -36,5 +37,5 @@ pub use self::{
     requirements::check_host,
     rings::Ring,
     simulation::Simulation,
-    sys::{limit_heaps, release_free_memory, test_run},
+    sys::{limit_heaps, release_free_memory, reply_to, test_run},
 };

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
-use netlink_sys::Socket;
+use netlink_sys::{Socket, protocols::NETLINK_GENERIC};
 
 /// A dump is interrupted whenever another program adds or removes one of its items.
 const DUMP_ATTEMPTS: usize = 100;
@@ -38,6 +38,19 @@ pub fn request(protocol: isize, kind: u16, flags: u16, payload: &[u8]) -> Result
 pub fn dump<T>(protocol: isize, kind: u16, payload: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
     let request = message(kind, NLM_F_DUMP, payload);
     (0..DUMP_ATTEMPTS).find_map(|_| exchange(protocol, &request, &read).transpose()).context("they keep changing")?
+}
+
+/// As `dump`, for a family of generic netlink. `read` gets each answer's attributes.
+pub fn dump_generic<T>(family: &str, command: u8, read: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
+    let header = |command: u8| [command, 1, 0, 0];
+    let id_if_named = |payload: &[u8]| {
+        let value = |kind: i32| find(payload.get(4..)?, &[kind as u16]);
+        let id = u16::from_ne_bytes(*value(libc::CTRL_ATTR_FAMILY_ID)?.first_chunk()?);
+        (value(libc::CTRL_ATTR_FAMILY_NAME)?.strip_suffix(&[0])? == family.as_bytes()).then_some(id)
+    };
+    let ids = dump(NETLINK_GENERIC, libc::GENL_ID_CTRL as u16, &header(libc::CTRL_CMD_GETFAMILY as u8), id_if_named)?;
+    let id = *ids.first().with_context(|| format!("this kernel has no netlink family {family:?}"))?;
+    dump(NETLINK_GENERIC, id, &header(command), |payload| read(payload.get(4..)?))
 }
 
 fn exchange<T>(protocol: isize, request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Option<Vec<T>>> {

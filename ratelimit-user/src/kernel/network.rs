@@ -24,6 +24,9 @@ pub struct Interface {
     /// In the low 48 bits.
     pub mac: u64,
     kind: LinkLayerType,
+    pub is_veth: bool,
+    /// For a VLAN device, the index of the interface beneath it.
+    pub vlan_of: Option<u32>,
     /// The id and mode of the XDP program that it has.
     pub xdp: Option<(u32, Mode)>,
 }
@@ -33,8 +36,20 @@ impl Interface {
     fn parse(payload: &[u8]) -> Option<Self> {
         let buffer = LinkMessageBuffer::new_checked(&payload).ok()?;
         let (index, kind) = (buffer.link_index(), buffer.link_layer_type().into());
-        let mut interface =
-            Self { name: String::new(), other_names: Vec::new(), index, mtu: 0, mac: 0, kind, xdp: None };
+        let raw = |path: &[u16]| netlink::find(buffer.payload(), path);
+        let driver = raw(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]).unwrap_or_default();
+        let parent = raw(&[libc::IFLA_LINK]).and_then(<[u8]>::first_chunk).copied().map(u32::from_ne_bytes);
+        let mut interface = Self {
+            name: String::new(),
+            other_names: Vec::new(),
+            index,
+            mtu: 0,
+            mac: 0,
+            kind,
+            is_veth: driver == b"veth\0",
+            vlan_of: parent.filter(|_| driver == b"vlan\0"),
+            xdp: None,
+        };
         let wanted = [libc::IFLA_IFNAME, libc::IFLA_MTU, libc::IFLA_ADDRESS, libc::IFLA_PROP_LIST, libc::IFLA_XDP];
         let attributes = buffer.attributes().map_while(Result::ok).filter(|each| wanted.contains(&each.kind()));
         for attribute in attributes.flat_map(|each| LinkAttribute::parse_with_param(&each, AddressFamily::Unspec)) {

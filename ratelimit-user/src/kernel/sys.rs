@@ -284,6 +284,22 @@ pub fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<(u
     }
 }
 
+/// Runs an XDP program on a frame. Returns the frame that it transmits, if it does.
+pub fn reply_to(program: BorrowedFd, frame: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    const XDP_TX: u32 = 3;
+    let mut reply = vec![0_u8; 1 << 14];
+    // SAFETY: the kernel only reads the frame, and writes no more of the reply than it is told there is room for.
+    unsafe {
+        let (result, attr) = bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {
+            attr.test.prog_fd = raw(program);
+            (attr.test.data_in, attr.test.data_size_in) = (frame.as_ptr() as u64, frame.len() as u32);
+            (attr.test.data_out, attr.test.data_size_out) = (reply.as_mut_ptr() as u64, reply.len() as u32);
+        });
+        reply.truncate(attr.test.data_size_out as usize);
+        result.map(|_| (attr.test.retval == XDP_TX).then_some(reply))
+    }
+}
+
 /// Makes the descriptor `stand_in` refer to `real`. Its owner still closes it.
 ///
 /// aya creates every map of an object itself, and writes their descriptors' numbers into the instructions. It can reuse

@@ -19,11 +19,12 @@ fn example(name: &str) -> Limiter {
 #[test]
 fn web() {
     let limiter = example("web");
-    assert_eq!(limiter.passed(&from(A).syn(443), 1000), 100);
+    assert_eq!(limiter.passed(&from(A).syn(443), 500), 100);
     assert_eq!(limiter.passed(&from(A).udp(443), 1000), 1000);
     assert_eq!(limiter.passed(&from(A).port(11211).udp(443), 1), 0);
-    assert_eq!(limiter.passed(&from(B).syn(22), 15), 5);
-    assert_eq!(limiter.passed(&from(B).syn(443), 1), 0, "it is banned");
+    assert_eq!(limiter.passed(&from(A).port(123).udp(443), 1), 0);
+    assert_eq!(limiter.passed(&from(B).syn(22), 100), 5);
+    assert_eq!(limiter.passed(&from(B).syn(443), 1), 1, "SYNs alone ban nobody");
     assert_eq!(limiter.passed(&from("192.0.2.10").syn(22), 100), 100);
 }
 
@@ -32,7 +33,7 @@ fn dns() {
     let limiter = example("dns");
     assert_eq!([A, B].map(|source| limiter.passed(&from(source).udp(53), 150)), [150, 50]);
     assert_eq!(limiter.passed(&from("2001:db8:53::1").udp(53), 30_000), 20_000);
-    assert_eq!(limiter.passed(&from(A).syn(53), 100), 20);
+    assert_eq!(limiter.passed(&from(A).syn(53), 300), 200);
     assert_eq!(limiter.rule(&fragment(&from(A).udp(53), 8)), "fragments");
 }
 

@@ -3,6 +3,7 @@
 mod algorithms;
 mod bans;
 mod budgets;
+mod challenges;
 mod defence;
 mod differential;
 mod every_feature;
@@ -10,6 +11,7 @@ mod exact;
 mod frames;
 mod leases;
 mod nat64;
+mod order;
 mod paths;
 mod retune;
 mod rules;

@@ -1,0 +1,228 @@
+//! What lies beyond the host's `tap0`: real clients, and floods from forged addresses.
+//!
+//! A thread carries frames between that tap and one in the clients' namespace. What goes to a forged address ends there.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::{PATIENCE, Peer, Sandbox, eventually, sandbox::open_tun, sh};
+
+/// A priority tag, which is the one kind that a kernel without the 8021q module takes.
+const TAG: [u8; 4] = [0x81, 0, 0xa0, 0];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    /// The host's address.
+    pub fn server(self) -> IpAddr {
+        self.pick([192, 0, 2, 2], [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 2])
+    }
+
+    /// One of the addresses that real clients can bind. Each is a source of its own.
+    pub fn client(self, n: u8) -> IpAddr {
+        self.pick([203, 0, 113, n], [0x2001, 0xdb8, 0xc, n.into(), 0, 0, 0, 1])
+    }
+
+    /// One of 2 to the 24th sources, in 10.0.0.0/8 or 3fff::/20, where nobody answers. Neighbours lie far apart.
+    pub fn forged(self, n: u64) -> IpAddr {
+        let [_, a, b, c] = (n as u32).wrapping_mul(0x9e_3779).to_be_bytes();
+        self.pick([10, a, b, c], [0x3fff, a.into(), b.into(), c.into(), 0, 0, 0, 1])
+    }
+
+    fn pick(self, v4: [u8; 4], v6: [u16; 8]) -> IpAddr {
+        if self == Self::V4 { Ipv4Addr::from(v4).into() } else { Ipv6Addr::from(v6).into() }
+    }
+}
+
+/// A thread that counts, and that is stopped and awaited when this is dropped.
+struct Task {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    stop: AtomicBool,
+    count: AtomicU64,
+}
+
+impl Task {
+    fn spawn(work: impl FnOnce(&Shared) + Send + 'static) -> Self {
+        let shared = Arc::new(Shared::default());
+        let its = shared.clone();
+        Self { shared, thread: Some(std::thread::spawn(move || work(&its))) }
+    }
+
+    fn count(&self) -> u64 {
+        self.shared.count.load(Relaxed)
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Relaxed);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+pub struct Internet {
+    /// The host's gateway, 192.0.2.1 and 2001:db8:ffff::1, which also has every address of [`Family::client`].
+    pub clients: Peer,
+    tap: Arc<File>,
+    is_tagged: bool,
+    relay: Task,
+}
+
+impl Internet {
+    pub fn new(host: &Sandbox) -> Self {
+        Self::with(host, false)
+    }
+
+    /// Every frame arrives with a VLAN tag.
+    pub fn tagged(host: &Sandbox) -> Self {
+        Self::with(host, true)
+    }
+
+    fn with(host: &Sandbox, is_tagged: bool) -> Self {
+        let (tap, clients) = (Arc::new(host.tun("tap0")), Peer::unconnected(0));
+        // The queue holds the answers to a flood while the relay waits for a CPU.
+        sh("set -e; ip link set tap0 txqueuelen 30000; ip route replace default via 192.0.2.1
+            ip -6 route add default via 2001:db8:ffff::1
+            for ip in 192.0.2.1 2001:db8:ffff::1; do ip neighbour replace $ip lladdr 02:00:00:00:00:01 dev tap0; done");
+        let far_end = clients.run(|| {
+            let far_end = open_tun("tap0");
+            sh("set -e; ip link set lo up; ip link set tap0 address 02:00:00:00:00:01 txqueuelen 30000 up
+                ip address add 192.0.2.1/24 dev tap0; ip address add 2001:db8:ffff::1/64 dev tap0 nodad
+                for ip in 192.0.2.2 2001:db8:ffff::2; do ip neighbour replace $ip lladdr 02:00:00:00:00:02 dev tap0; done
+                ip route add local 203.0.113.0/24 dev lo; ip route add local 2001:db8:c::/48 dev lo
+                echo 1 >/proc/sys/net/ipv6/ip_nonlocal_bind");
+            far_end
+        });
+        let near_end = tap.clone();
+        let relay = Task::spawn(move |shared| relay(&near_end, &far_end, is_tagged, shared));
+        Self { clients, tap, is_tagged, relay }
+    }
+
+    /// A client behind the gateway's NAT, in both families.
+    pub fn behind_nat(&self, host: &Sandbox) -> Peer {
+        let client = self.clients.run(|| {
+            forward("chain out { type nat hook postrouting priority srcnat; oifname tap0 masquerade; }");
+            host.peer(2)
+        });
+        client.run(|| sh("ip route add default via 198.18.2.1 && ip route add default via 2001:db8:2::1"));
+        client
+    }
+
+    /// A guest of the host, to which the host forwards this TCP port by DNAT.
+    pub fn guest(&self, host: &Sandbox, port: u16) -> Peer {
+        let guest = host.peer(1);
+        forward(&format!(
+            "chain in {{ type nat hook prerouting priority dstnat; iifname tap0 tcp dport {port} dnat ip to 198.18.1.2; \
+             iifname tap0 tcp dport {port} dnat ip6 to 2001:db8:1::2; }}"
+        ));
+        guest.run(|| sh("ip route add default via 198.18.1.1 && ip route add default via 2001:db8:1::1"));
+        guest
+    }
+
+    pub fn send(&self, frame: &[u8]) {
+        deliver(&self.tap, frame, self.is_tagged);
+    }
+
+    /// Sends `frame(0)`, `frame(1)` and so on at this rate, or as fast as it can, until the result is dropped.
+    pub fn flood(&self, per_second: u32, mut frame: impl FnMut(u64) -> Vec<u8> + Send + 'static) -> Flood {
+        let (tap, is_tagged, start) = (self.tap.clone(), self.is_tagged, Instant::now());
+        Flood(Task::spawn(move |shared| {
+            while !shared.stop.load(Relaxed) && start.elapsed() < PATIENCE {
+                let sent = shared.count.load(Relaxed);
+                if sent as f64 >= start.elapsed().as_secs_f64() * f64::from(per_second) {
+                    std::thread::sleep(Duration::from_millis(1));
+                    continue;
+                }
+                deliver(&tap, &frame(sent), is_tagged);
+                shared.count.store(sent + 1, Relaxed);
+            }
+        }))
+    }
+
+    /// The frames that the host has sent with a VLAN tag. Its stack adds none.
+    pub fn tagged_replies(&self) -> u64 {
+        self.relay.count()
+    }
+}
+
+pub struct Flood(Task);
+
+impl Flood {
+    pub fn sent(&self) -> u64 {
+        self.0.count()
+    }
+
+    #[track_caller]
+    pub fn await_sent(&self, frames: u64) {
+        eventually("the flood is under way", || self.sent() >= frames);
+    }
+}
+
+fn forward(nat_chain: &str) {
+    sh(&format!(
+        "set -e; cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv6/conf/all/forwarding
+         echo 0 >ipv6/conf/default/accept_dad; nft 'table inet nat {{ {nat_chain}; }}'"
+    ));
+}
+
+fn deliver(mut tap: &File, frame: &[u8], is_tagged: bool) {
+    // It fails while the device is down, as a wire would.
+    let _ = if is_tagged { tap.write(&[&frame[..12], &TAG, &frame[12..]].concat()) } else { tap.write(frame) };
+}
+
+fn is_to_forged(frame: &[u8]) -> bool {
+    match frame[12..14] {
+        [8, 0] => frame[30] == 10,
+        [0x86, 0xdd] => frame[38..40] == [0x3f, 0xff],
+        _ => false,
+    }
+}
+
+fn relay(mut host: &File, mut clients: &File, is_tagged: bool, shared: &Shared) {
+    let mut buffer = vec![0; 1 << 16];
+    while !shared.stop.load(Relaxed) {
+        let mut is_idle = true;
+        if let Ok(length) = clients.read(&mut buffer) {
+            is_idle = false;
+            deliver(host, &buffer[..length], is_tagged);
+        }
+        if let Ok(length) = host.read(&mut buffer) {
+            is_idle = false;
+            let mut frame = &mut buffer[..length];
+            if frame[12..16] == TAG {
+                shared.count.fetch_add(1, Relaxed);
+                frame.copy_within(..12, 4);
+                frame = &mut frame[4..];
+            }
+            if !is_to_forged(frame) {
+                deliver(clients, frame, false);
+            }
+        }
+        if is_idle {
+            let mut ends = [PollFd::new(&host, PollFlags::IN), PollFd::new(&clients, PollFlags::IN)];
+            let _ = poll(&mut ends, Some(&Timespec { tv_sec: 0, tv_nsec: 20_000_000 }));
+        }
+    }
+}
