@@ -103,9 +103,8 @@ impl Internet {
     fn with(host: &Sandbox, is_tagged: bool) -> Self {
         let (tap, clients) = (Arc::new(host.tun("tap0")), Peer::unconnected(0));
         // The queue holds the answers to a flood while the relay waits for a CPU.
-        sh("set -e; ip link set tap0 txqueuelen 30000; ip route replace default via 192.0.2.1
-            ip -6 route add default via 2001:db8:ffff::1
-            for ip in 192.0.2.1 2001:db8:ffff::1; do ip neighbour replace $ip lladdr 02:00:00:00:00:01 dev tap0; done");
+        sh("ip link set tap0 txqueuelen 30000");
+        route_through_gateway();
         let far_end = clients.run(|| {
             let far_end = open_tun("tap0");
             sh("set -e; ip link set lo up; ip link set tap0 address 02:00:00:00:00:01 txqueuelen 30000 up
@@ -178,6 +177,13 @@ impl Flood {
     pub fn await_sent(&self, frames: u64) {
         eventually("the flood is under way", || self.sent() >= frames);
     }
+}
+
+/// Has the host send everything out of `tap0` to one neighbour, which it need not ask for.
+pub fn route_through_gateway() {
+    sh("set -e; for gateway in 192.0.2.1 2001:db8:ffff::1; do
+            ip neighbour replace $gateway lladdr 02:00:00:00:00:01 dev tap0; ip route replace default via $gateway
+        done");
 }
 
 fn forward(nat_chain: &str) {

@@ -42,3 +42,22 @@ pub fn rng() -> fastrand::Rng {
         std::env::var("RATELIMIT_TEST_SEED").map_or(1, |seed| seed.parse().expect("a seed is a number")),
     )
 }
+
+/// `work(1)` to `work(count)`, side by side and a few milliseconds apart.
+pub fn in_parallel<T: Send>(count: u8, work: impl Fn(u8) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let spawn = |n| {
+            std::thread::sleep(Duration::from_millis(3));
+            scope.spawn(move || work(n))
+        };
+        Vec::from_iter((1..=count).map(spawn)).into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The packets in a named nftables counter. `table` has its family in front.
+#[track_caller]
+pub fn nft_counter(table: &str, name: &str) -> u64 {
+    let listed = sh(&format!("nft list counter {table} {name}"));
+    listed.split_whitespace().skip_while(|&word| word != "packets").nth(1).unwrap().parse().unwrap()
+}

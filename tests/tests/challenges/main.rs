@@ -20,15 +20,3 @@ fn example(name: &str) -> String {
 fn challenged(daemon: &Daemon) -> u64 {
     daemon.count(&[("verdict", "drop"), ("reason", "challenged")])
 }
-
-/// `work(1)` to `work(count)`, side by side and a few milliseconds apart.
-fn in_parallel<T: Send>(count: u8, work: impl Fn(u8) -> T + Sync) -> Vec<T> {
-    std::thread::scope(|scope| {
-        let work = &work;
-        let spawn = |n| {
-            std::thread::sleep(std::time::Duration::from_millis(3));
-            scope.spawn(move || work(n))
-        };
-        Vec::from_iter((1..=count).map(spawn)).into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}

@@ -9,12 +9,13 @@ use std::{
 use ratelimit_tests::{
     Daemon, PATIENCE, Peer, Sandbox, eventually,
     frames::from,
+    in_parallel,
     internet::{Family, Internet},
-    sh,
+    nft_counter, sh,
     tcp::{Handshake, connect, listen},
 };
 
-use crate::{challenged, example, in_parallel, start};
+use crate::{challenged, example, start};
 
 const BUDGET: u64 = 50;
 const WEB: &str = "[[rule]]\nname = 'web'\nprotocol = 'tcp'\nports = 80\nsyn = true\n\
@@ -45,12 +46,10 @@ impl Site<'_> {
         let sent = flood.sent();
         drop(flood);
 
-        let counter = sh("nft list counter inet seen forged");
-        let reached: f64 =
-            counter.split_whitespace().skip_while(|&word| word != "packets").nth(1).unwrap().parse().unwrap();
-        let allowed = BUDGET as f64 * (1.0 + begun.elapsed().as_secs_f64());
-        assert!((1.0..=allowed).contains(&reached), "{reached} of {sent} reached the stack, of {allowed} allowed");
-        assert!(challenged(daemon) >= sent - reached as u64);
+        let reached = nft_counter("inet seen", "forged");
+        let allowed = BUDGET + BUDGET * begun.elapsed().as_millis() as u64 / 1000;
+        assert!((1..=allowed).contains(&reached), "{reached} of {sent} reached the stack, of {allowed} allowed");
+        assert!(challenged(daemon) >= sent - reached);
         assert_eq!(sysctls(), before);
     }
 

@@ -1,5 +1,7 @@
 //! `cargo xtask bench`: prints the tables of docs/performance.md.
 
+mod challenges;
+mod collateral;
 mod daemon;
 mod fleet;
 mod footprint;
@@ -12,9 +14,11 @@ mod stores;
 
 use std::process::ExitCode;
 
-const SECTIONS: [(&str, fn()); 8] = [
+const SECTIONS: [(&str, fn()); 10] = [
     ("packets", packets::run),
     ("netfilter", netfilter::run),
+    ("challenges", challenges::run),
+    ("collateral", collateral::run),
     ("footprint", footprint::run),
     ("daemon", daemon::run),
     ("replay", replay::run),
