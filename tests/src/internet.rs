@@ -35,6 +35,10 @@ impl Family {
         self.pick([192, 0, 2, 2], [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 2])
     }
 
+    pub fn gateway(self) -> IpAddr {
+        self.pick([192, 0, 2, 1], [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1])
+    }
+
     /// One of the addresses that real clients can bind. Each is a source of its own.
     pub fn client(self, n: u8) -> IpAddr {
         self.pick([203, 0, 113, n], [0x2001, 0xdb8, 0xc, n.into(), 0, 0, 0, 1])
@@ -125,7 +129,7 @@ impl Internet {
             forward("chain out { type nat hook postrouting priority srcnat; oifname tap0 masquerade; }");
             host.peer(2)
         });
-        client.run(|| sh("ip route add default via 198.18.2.1 && ip route add default via 2001:db8:2::1"));
+        route_through_host(&client);
         client
     }
 
@@ -136,7 +140,7 @@ impl Internet {
             "chain in {{ type nat hook prerouting priority dstnat; iifname tap0 tcp dport {port} dnat ip to 198.18.1.2; \
              iifname tap0 tcp dport {port} dnat ip6 to 2001:db8:1::2; }}"
         ));
-        guest.run(|| sh("ip route add default via 198.18.1.1 && ip route add default via 2001:db8:1::1"));
+        route_through_host(&guest);
         guest
     }
 
@@ -184,6 +188,13 @@ pub fn route_through_gateway() {
     sh("set -e; for gateway in 192.0.2.1 2001:db8:ffff::1; do
             ip neighbour replace $gateway lladdr 02:00:00:00:00:01 dev tap0; ip route replace default via $gateway
         done");
+}
+
+/// A new link may take a second to carry anything, so this waits until it does.
+fn route_through_host(peer: &Peer) {
+    for gateway in [peer.server(), peer.server_v6()] {
+        peer.run(|| sh(&format!("ip route add default via {gateway} && ping -c1 -i0.05 -w60 {gateway}")));
+    }
 }
 
 fn forward(nat_chain: &str) {

@@ -11,7 +11,9 @@ const WAYS: usize = 4;
 pub const LOADS: usize = 1 << 19;
 /// Each is twice the load of the one before.
 pub(super) const LEVELS: u64 = 16;
-const HEAVIEST: u64 = 11;
+/// Loads under 2 to this power are all as light, or a real newcomer's second packet would go behind every forged one.
+const LIGHTEST: u32 = 3;
+const HEAVIEST: u32 = 13;
 
 /// A source's first packet is timed in units of 2 to this power nanoseconds, 0.27 s, and its last in units of 69 s.
 const FIRST_SHIFT: u32 = 28;
@@ -116,5 +118,5 @@ pub fn rank<'a>(host: impl Host<'a>, key: u64, budget: u32, now: Now) -> Rank {
     let (old, time) = (cell.get(), (now.earliest >> 31) as u32 & 0xffff);
     let load = (((old & 0xffff) >> (time.wrapping_sub(old >> 16) & 0xffff).min(16)) + 1).min(1 << HEAVIEST);
     cell.set(time << 16 | load);
-    Rank(age & !(2 * LEVELS - 1) | u64::from((load | 1).ilog2()))
+    Rank(age & !(2 * LEVELS - 1) | u64::from((load >> (LIGHTEST - 1) | 1).ilog2()))
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpListener,
+    net::{IpAddr, TcpListener},
     time::{Duration, Instant},
 };
 
@@ -103,25 +103,29 @@ fn challenges_keep_their_vlan_tag_in_both_modes() {
     }
 }
 
-/// The client's kernel resets each challenge, so a forger who repeats a SYN has the client vouch for it.
+/// The address's owner resets each challenge, so a forger who repeats a SYN has the owner vouch for it.
 #[test]
 fn a_client_whose_address_is_forged_connects_and_is_not_banned() {
     let host = Sandbox::enter();
     let (internet, _listener) = (Internet::new(&host), listen(22));
     let daemon = start(&host, &example("web"), "");
-    let flood = internet.flood(1000, |n| {
-        let attempt = n as u32 / 2 % 20 + n as u32 / 200 * 20;
-        let sender = from(Family::BOTH[n as usize % 2].client(1)).payload(0);
-        sender.port(2000 + attempt as u16).sequence(attempt.wrapping_mul(0x9e37_79b9)).syn(22)
-    });
-    flood.await_sent(1000);
-    let log_in = |n: u8| {
-        let family = Family::BOTH[usize::from(n % 2)];
-        Handshake::of(&connect(Some(family.client(1)), (family.server(), 22), PATIENCE).unwrap())
+    let connects_while_forged = |client: &Peer, addresses: [IpAddr; 2], binds: bool| {
+        let flood = internet.flood(2000, move |n| {
+            let attempt = n as u32 / 2 % 20 + n as u32 / 200 * 20;
+            let sender = from(addresses[n as usize % 2]).payload(0);
+            sender.port(2000 + attempt as u16 % 1000).sequence(attempt.wrapping_mul(0x9e37_79b9)).syn(22)
+        });
+        flood.await_sent(1000);
+        let log_in = |n: u8| {
+            let n = usize::from(n % 2);
+            Handshake::of(&connect(binds.then_some(addresses[n]), (Family::BOTH[n].server(), 22), PATIENCE).unwrap())
+        };
+        // One for the challenge, and one for the probe. Now and then a forged attempt takes a real one's place.
+        let handshakes = client.run(|| in_parallel(8, log_in));
+        assert!(handshakes.iter().filter(|each| each.retries > 2).count() <= 1, "{addresses:?}: {handshakes:?}");
     };
-    for handshake in internet.clients.run(|| in_parallel(8, log_in)) {
-        assert!(handshake.retries <= 2, "{handshake:?}");
-    }
+    connects_while_forged(&internet.clients, Family::BOTH.map(|family| family.client(1)), true);
+    connects_while_forged(&internet.behind_nat(&host), Family::BOTH.map(Family::gateway), false);
     assert_eq!(daemon.count(&[("reason", "banned")]), 0);
     assert_eq!(daemon.run("bans --json").json(), serde_json::json!([]));
 }

@@ -4,6 +4,7 @@ use ratelimit_common::Reason;
 use ratelimit_tests::{
     flood::{Flood, cpus, on_cpus},
     frames::udp,
+    internet::Family,
     simulated::SECOND,
 };
 
@@ -30,7 +31,13 @@ fn all_sources_share_the_total_on_all_cpus() {
     let flood = Flood::new(limiter.program(), "10.0.0.0/22");
     for second in 1..=3 {
         on_cpus(&cpus(), || flood.send(10_000));
-        assert_eq!(limiter.count(|verdict| !verdict.drops()), second * 5000);
+        // Heavy senders leave less than an eighth of a second's worth to light ones.
+        let left = second * 5000 - limiter.count(|verdict| !verdict.drops());
+        assert!(left < 5000 / 8, "{left}");
+        assert_eq!(
+            (0..1000).filter(|&n| limiter.passes(&udp(Family::V6.forged(second << 10 | n)))).count() as u64,
+            left
+        );
         assert_eq!(limiter.reason(&udp(A)), Reason::TotalLimit);
         limiter.wait(SECOND);
     }
@@ -44,7 +51,7 @@ fn a_refused_packet_spends_no_budget() {
         assert_eq!(limiter.passed(&udp(A), 5000), 10, "{algorithm}");
         assert_eq!(limiter.passed(&udp(B), 5000), 5, "the offender left the subnet the rest");
         assert_eq!(limiter.passed(&udp("10.0.0.1"), 5000), 5, "and the subnet left the total the rest");
-        limiter.wait(SECOND / 2);
+        limiter.wait(SECOND);
         assert_eq!([B, "10.0.0.1"].map(|source| limiter.passed(&udp(source), 50)), [5, 5], "their own were untouched");
     }
 }

@@ -5,6 +5,7 @@ use ratelimit_tests::{
     flood::Flood,
     frames::{from, udp},
     internet::Family,
+    rng,
     simulated::{Limiter, MILLISECOND, SECOND},
 };
 
@@ -45,6 +46,8 @@ fn regulars_are_served_through_a_botnet_of_any_size() {
         ("rate = '100/s'; total_rate = '5000/s'", Family::V6, "3fff::/20"),
         ("total_rate = '5000/s'", Family::V4, "10.0.0.0/8"),
         ("destination_rate = '5000/s'", Family::V6, "3fff::/50"),
+        // Each packet has 48 bytes.
+        ("total_rate = '240kB/s'", Family::V4, "10.0.0.0/18"),
     ] {
         let (limiter, regulars) = (rule(keys), clients(family, 64));
         become_regulars(&limiter, &regulars);
@@ -92,6 +95,24 @@ fn light_newcomers_are_served_beside_heavy_senders() {
         assert!(got * 100 >= sent * 99, "{keys}: {got} of {sent}");
         assert_spent(passed(&limiter), 11 * 5000);
     }
+}
+
+/// Nothing tells them apart, but a few packets must not make a newcomer the heavier.
+#[test]
+fn a_newcomer_fares_no_worse_than_sources_that_are_forged_once() {
+    let limiter = rule("total_rate = '5000/s'");
+    let (flood, mut got) = (Flood::new(limiter.program(), "10.0.0.0/8"), 0);
+    flood.send(5000);
+    // Each newcomer sends four packets. A quarter of all packets fit the budget.
+    let (mut rng, packets) = (rng(), 4000);
+    for n in 0..packets {
+        limiter.wait(MILLISECOND);
+        let before = rng.u32(1..=18);
+        flood.send(before);
+        got += u64::from(limiter.passes(&udp(Family::V6.forged(n / 4))));
+        flood.send(19 - before);
+    }
+    assert!(got > packets / 6, "{got} of {packets}");
 }
 
 #[test]

@@ -1,6 +1,11 @@
 //! Tagged traffic, limited beneath the VLAN device or on it.
 
-use ratelimit_tests::Sandbox;
+use std::net::IpAddr;
+
+use ratelimit_tests::{
+    Daemon, PATIENCE, Sandbox, sh,
+    tcp::{connect, listen},
+};
 
 use crate::{addressed, delivered, mode, on_both, start};
 
@@ -25,4 +30,29 @@ fn one_tag_or_two_are_limited_on_the_parent_and_on_the_vlan_device() {
         addresses.iter().for_each(|address| assert_eq!(delivered(&daemon, &peer, address), 3, "{address}, {flags}"));
         daemon.run("detach").ok();
     }
+}
+
+#[test]
+#[ignore = "needs the 8021q module: run `cargo xtask vm`"]
+fn a_client_in_a_vlan_answers_a_challenge() {
+    let host = Sandbox::enter();
+    let (peer, _listener) = (host.peer(1), listen(80));
+    on_both(&peer, &format!("ip link add link $wire name vlan7 type vlan id 7; {}", addressed("vlan7", 1)));
+    let rule = "[[rule]]\nname = 'web'\nsyn = true\ntotal_rate = '1/h'\nchallenge = true";
+    let start = |flags| Daemon::start(&format!("--config {} {flags}", host.write("config.toml", rule)));
+    let connects_after_challenges = |daemon: Daemon| {
+        for server in ["10.0.1.1", "10.0.1.1", "fd00:1::1"] {
+            peer.run(|| connect(None, (server.parse::<IpAddr>().unwrap(), 80), PATIENCE).unwrap());
+        }
+        assert!(daemon.count(&[("reason", "challenged")]) >= 2);
+        daemon.run("detach").ok();
+    };
+    connects_after_challenges(start("--iface d1 --mode generic"));
+    connects_after_challenges(start("--iface vlan7"));
+
+    let daemon = start("--iface d1");
+    daemon.process.await_log("ethtool -K d1 rxvlan off");
+    sh("ethtool -K d1 rxvlan off");
+    peer.run(|| sh("ethtool -K eth0 txvlan off gro on"));
+    connects_after_challenges(daemon);
 }

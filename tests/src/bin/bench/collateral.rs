@@ -59,12 +59,16 @@ impl Limiter {
 struct Served {
     regulars: f64,
     newcomers: f64,
-    /// Of the flood.
-    passed: f64,
+    /// Of the budget and its burst. A proven connection attempt spends none.
+    spent: f64,
 }
 
 fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole as f64
+}
+
+fn allowed(per_second: u64, begun: Instant) -> u64 {
+    per_second + per_second * begun.elapsed().as_millis() as u64 / 1000
 }
 
 fn datagrams(limiter: Limiter, sources: u64) -> Served {
@@ -87,9 +91,12 @@ fn datagrams(limiter: Limiter, sources: u64) -> Served {
             _ => udp(V4.forged(rng.u64(..sources))),
         }
     };
+    let begun = Instant::now();
     internet.flood(per_second as u32, frame).await_sent(per_second * SECONDS);
-    let share = |kind: usize, name| percent(nft_counter("ip seen", name), sent[kind].load(Relaxed));
-    Served { regulars: share(0, "regulars"), newcomers: share(1, "newcomers"), passed: share(2, "flood") }
+    let budget = allowed(UDP_BUDGET, begun);
+    let passed = ["regulars", "newcomers", "flood"].map(|name| nft_counter("ip seen", name));
+    let [regulars, newcomers] = [0, 1].map(|kind| percent(passed[kind], sent[kind].load(Relaxed)));
+    Served { regulars, newcomers, spent: percent(passed.iter().sum(), budget) }
 }
 
 /// A client is served if it connects within 1.5 seconds.
@@ -108,17 +115,18 @@ fn connections(limiter: Limiter) -> Served {
     };
     served(0);
     std::thread::sleep(QUIET);
+    let begun = Instant::now();
     let flood = internet.flood(FLOOD as u32, |n| from(V4.forged(n)).payload(0).sequence(n as u32).syn(80));
     flood.await_sent(FLOOD);
     let (regulars, newcomers) = (served(0), served(CLIENTS));
     flood.await_sent(FLOOD * SECONDS);
-    let sent = flood.sent();
     drop(flood);
-    Served { regulars, newcomers, passed: percent(nft_counter("ip seen", "flood"), sent) }
+    let budget = allowed(SYN_BUDGET, begun);
+    Served { regulars, newcomers, spent: percent(nft_counter("ip seen", "flood"), budget) }
 }
 
 pub fn run() {
-    println!("| Flood | Limiter | Regulars served | Newcomers served | Flood passed |\n|---|---|--:|--:|--:|");
+    println!("| Flood | Limiter | Regulars served | Newcomers served | Budget spent |\n|---|---|--:|--:|--:|");
     let floods: [(_, fn(Limiter) -> Served); 4] = [
         ("2,000 heavy senders", |limiter| datagrams(limiter, 2000)),
         ("A botnet of 16,000", |limiter| datagrams(limiter, 16_000)),
@@ -127,8 +135,8 @@ pub fn run() {
     ];
     for (flood, measure) in floods {
         for (name, limiter) in [("ratelimit", Limiter::Ratelimit), ("nftables", Limiter::Nftables)] {
-            let Served { regulars, newcomers, passed } = std::thread::spawn(move || measure(limiter)).join().unwrap();
-            println!("| {flood} | {name} | {regulars:.1}% | {newcomers:.1}% | {passed:.1}% |");
+            let Served { regulars, newcomers, spent } = std::thread::spawn(move || measure(limiter)).join().unwrap();
+            println!("| {flood} | {name} | {regulars:.1}% | {newcomers:.1}% | {spent:.0}% |");
         }
     }
 }
