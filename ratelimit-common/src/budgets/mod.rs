@@ -10,7 +10,7 @@ pub use self::{
 };
 use crate::{
     Host, Now, Reason,
-    address::Client,
+    address::{Address, Client, Family, Keying},
     layout::{Features, Rule},
     limit::{Bucket, Limit, token_bucket},
     opaque::{least, masked, opaque},
@@ -108,9 +108,20 @@ pub(crate) fn total<'a>(host: impl Host<'a>, rule: &Rule) -> &'a Budget {
 
 #[inline(always)]
 fn destination<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) -> &'a Budget {
-    let address = Client { address: packet.destination, family: packet.family };
-    let index = place_of_destination(host, address.key(&host.config().address_keying) ^ rule.destination_salt, now);
-    &host.clients().destinations[masked(index, DESTINATIONS - 1)]
+    let key = destination_key(packet.family, packet.destination, &host.config().address_keying, rule);
+    &host.clients().destinations[masked(place_of_destination(host, key, now), DESTINATIONS - 1)]
+}
+
+#[inline(always)]
+pub fn destination_key(family: Family, address: Address, keying: &[Keying; 2], rule: &Rule) -> u64 {
+    Client { address, family }.key(keying) ^ rule.destination_salt
+}
+
+/// The index of the budget with this key, if there is one.
+#[inline(always)]
+pub fn find_destination(budgets: &[Budget; DESTINATIONS], key: u64) -> Option<usize> {
+    let first = (key as usize % DESTINATIONS) & !3;
+    (0..4).map(|way| first + way).find(|&index| budgets[index].key.get() == key)
 }
 
 /// Each has four places. A new one takes that which has gone longest without a refusal or a newcomer, so a flood of
@@ -118,8 +129,8 @@ fn destination<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, now: Now) 
 #[inline(never)]
 fn place_of_destination<'a>(host: impl Host<'a>, key: u64, now: Now) -> usize {
     let (budgets, first) = (&host.clients().destinations, (key as usize % DESTINATIONS) & !3);
-    if let Some(way) = (0..4).find(|way| budgets[first + way].key.get() == key) {
-        return first + way;
+    if let Some(index) = find_destination(budgets, key) {
+        return index;
     }
     let stalest = (0..4).map(|way| budgets[first + way].staleness() & !3 | way as u64).fold(u64::MAX >> 1, least);
     let index = opaque(first + stalest as usize % 4) % DESTINATIONS;

@@ -36,9 +36,13 @@ impl Daemon {
         let (config, source) = (in_force.settings.config(), Prefix::from(ip));
         let probe = keys.map(|keys| probe(&in_force, ip, &keys)).transpose().map_err(Invalid)?;
         let route = |probe| Route::of(probe, &in_force.settings.policy, &in_force.ssh_ports, kernel::now());
+        let destinations = match &probe {
+            Some(Probe { packet, .. }) => vec![packet.destination.to_ip(packet.family)],
+            None => network::own_addresses().unwrap_or_default(),
+        };
 
         let mut lines = Vec::from_iter(probe.as_ref().map(|probe| format!("The packet: {probe}.")));
-        lines.extend(self.verdict(&in_force, ip, probe.as_ref().map(route))?);
+        lines.extend(self.verdict(&in_force, ip, probe.as_ref().map(route), destinations)?);
         let place = config.geo.place(ip);
         lines.extend((place != Default::default()).then(|| format!("It is in {place}.")));
         // A flooding source's bucket is often caught with the one token that it has just been given.
@@ -69,7 +73,13 @@ impl Daemon {
         })
     }
 
-    fn verdict(&self, in_force: &InForce, ip: IpAddr, route: Option<Route>) -> Result<Vec<String>> {
+    fn verdict(
+        &self,
+        in_force: &InForce,
+        ip: IpAddr,
+        route: Option<Route>,
+        destinations: Vec<IpAddr>,
+    ) -> Result<Vec<String>> {
         let (policy, config) = (&in_force.settings.policy, in_force.settings.config());
         let Entries { allowed, ban, dry_run_ban, is_banned_by_operator } =
             self.entries(ip.into(), config.process.dry_run)?;
@@ -101,6 +111,7 @@ impl Daemon {
             policy,
             limiter,
             ip,
+            destinations,
             dry_run_ban: dry_run_ban.map(|ban| format!("{} would be banned {}", ban.source, terms(&ban))),
         };
         let (mut lines, then) = match route {

@@ -20,6 +20,8 @@ pub struct SourceInRules<'a> {
     pub policy: &'a Policy,
     pub limiter: &'a Handle,
     pub ip: IpAddr,
+    /// Where its packets may go.
+    pub destinations: Vec<IpAddr>,
     /// In words.
     pub dry_run_ban: Option<String>,
 }
@@ -33,15 +35,14 @@ impl SourceInRules<'_> {
 
         let mut is_regular = false;
         if budgets.total_rate.or(budgets.destination_rate).is_some() {
-            let age = self.limiter.served_for(self.ip)?.unwrap_or(0);
-            let total = &self.limiter.state().totals[record.slot as usize];
-            is_regular = total.is_regular(age, self.limiter.controls().attack(now), now);
+            let age;
+            (age, is_regular) = self.limiter.seniority(record, self.ip, &self.destinations)?;
             lines.push(match (is_regular, Period::rounded(age)) {
                 (true, age) => format!("it is a regular, served for {age}, so it goes before newcomers"),
                 (false, _) if age == 0 => {
                     "it is a newcomer: it has not been served, so it goes after those who have".into()
                 }
-                (false, age) => format!("it is a newcomer: it was first served only {age} ago"),
+                (false, age) => format!("it is a newcomer: it was first served {age} ago, and a regular is served 5s before the budget runs out"),
             });
         }
         if budgets.challenge.is_some() {

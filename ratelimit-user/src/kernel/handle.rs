@@ -5,11 +5,11 @@ use std::{net::IpAddr, sync::Arc};
 use anyhow::Result;
 use ratelimit_common::{
     Verdict,
-    address::Client,
-    budgets::Regulars,
+    address::{Client, Family},
+    budgets,
     challenge::Challenges,
     flows::Table,
-    layout::{Controls, NO_RULE_SLOT, State},
+    layout::{Clients, Controls, NO_RULE_SLOT, Rule, State},
     tally::Count,
 };
 
@@ -60,10 +60,18 @@ impl Handle {
         self.maps.flows.width() > 1
     }
 
-    /// For how long a source has been served, in nanoseconds, or zero. None if the policy keeps no regulars.
-    pub fn served_for(&self, ip: IpAddr) -> Result<Option<u64>> {
-        let key = Client::from(ip).key(&self.slots.client_keying());
-        Ok(Maps::start_of::<Regulars>(&self.maps.clients)?.map(|regulars| regulars.age(key, clock::now())))
+    /// For how long a source has been served, in nanoseconds, or zero, and whether that makes it a regular: in the rule's
+    /// total, and at each of these destinations.
+    pub fn seniority(&self, rule: &Rule, ip: IpAddr, destinations: &[IpAddr]) -> Result<(u64, bool)> {
+        let Some(clients) = Maps::start_of::<Clients>(&self.maps.clients)? else { return Ok((0, false)) };
+        let now = clock::now();
+        let age = clients.regulars.age(Client::from(ip).key(&self.slots.client_keying()), now);
+        let budget_of = |&to: &IpAddr| {
+            let key = budgets::destination_key(Family::of(to), to.into(), &self.slots.address_keying(), rule);
+            budgets::find_destination(&clients.destinations, key).map(|index| &clients.destinations[index])
+        };
+        let mut budgets = destinations.iter().filter_map(budget_of).chain([&self.state().totals[rule.slot as usize]]);
+        Ok((age, budgets.all(|budget| budget.is_regular(age, self.controls().attack(now), now))))
     }
 
     /// How many nanoseconds ago a source last got in by answering a challenge.

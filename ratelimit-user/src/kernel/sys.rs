@@ -19,11 +19,10 @@ use std::{
 use aya::maps::{MapData, MapError};
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_map_type};
 use ratelimit_common::{
-    budgets::Regulars,
     cache::Cache,
     challenge::Challenges,
     flows::{Flows, Table},
-    layout::{Rule, RuleBanks, State},
+    layout::{Clients, Rule, RuleBanks, State},
 };
 use rustix::{
     mm::{MapFlags, ProtFlags},
@@ -387,7 +386,7 @@ macro_rules! shared_with_the_kernel {
     )*};
 }
 
-shared_with_the_kernel!(State, Cache, Flows, Table, Regulars, Challenges);
+shared_with_the_kernel!(State, Cache, Flows, Table, Clients, Challenges);
 
 impl Mapped<RuleBanks> {
     /// Writes the bank that packets are not reading, and turns them to it.

@@ -23,6 +23,10 @@ pub const UPKEEP_RATE: Rate = Rate::per_second(1000);
 pub const SSH_RATE: Rate = Rate::per_second(100_000);
 /// What one client is, where no rule says.
 pub const CLIENT_LENGTHS: [u8; 2] = [32, 64];
+
+pub(super) fn address_keying(secret: u64) -> [Keying; 2] {
+    Keying::pair([32, 128], !secret)
+}
 /// Buckets for SSH clients, when no rule needs any.
 const SPARE_BUCKETS: u32 = 4096;
 
@@ -163,7 +167,7 @@ impl Policy {
         program.client_keying = Keying::pair(CLIENT_LENGTHS, secret);
         program.flow_keying = FlowKeying::new(secret);
         program.cookie_secret = [secret, secret.rotate_left(32)];
-        program.address_keying = Keying::pair([32, 128], !secret);
+        program.address_keying = address_keying(secret);
         program.tick_slack_ns = site.tick_ns + site.tick_ns / 4;
         program.deadline = site.deadline.unwrap_or(0);
         // No shorter than a ban's, or `top` would blame a whole network for one banned address.

@@ -9,7 +9,7 @@ use ratelimit_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::compiled::{CLIENT_LENGTHS, Policy};
+use super::compiled::{CLIENT_LENGTHS, Policy, address_keying};
 use crate::{
     config::{Algorithm, Effect, Limits, Quota, Rule, RuleOrigin},
     units::Rate,
@@ -64,6 +64,10 @@ impl RuleSlots {
 
     pub fn client_keying(&self) -> [Keying; 2] {
         Keying::pair(CLIENT_LENGTHS, self.secret)
+    }
+
+    pub fn address_keying(&self) -> [Keying; 2] {
+        address_keying(self.secret)
     }
 
     /// When the last automatic rule ends.

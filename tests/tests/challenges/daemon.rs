@@ -68,12 +68,15 @@ fn status_says_when_the_reply_rate_is_spent() {
 fn cookies_and_regulars_outlast_a_takeover() {
     let host = Sandbox::enter();
     let _tap = host.tun("tap0");
-    let config = format!("{RULE}\n[[rule]]\nname = 'game'\nprotocol = 'udp'\ntotal_rate = '100/m'");
+    let config = format!("{RULE}\n[[rule]]\nname = 'game'\nprotocol = 'udp'\ndestination_rate = '100/m'");
     let (mut old, program) = (start(&host, &config, ""), Program::on("tap0"));
-    let explain = |daemon: &Daemon, source| daemon.run(&format!("explain {source} protocol=udp port=9")).ok();
+    let explain = |daemon: &Daemon, source: &str| daemon.run(&format!("explain {source} protocol=udp port=9")).ok();
+    let (bot, flooded) = ("203.0.113.4", "192.0.2.3");
+    assert!(program.passed(&from(bot).to(flooded).udp(9), 200) < 200);
     assert!(program.passes(&udp(A)));
     assert!(explain(&old, A).contains("it is a newcomer"));
     eventually("it is a regular", || explain(&old, A).contains("it is a regular"));
+    assert!(explain(&old, &format!("{bot} to={flooded}")).contains("it is a newcomer"), "staying earns nothing");
 
     let client = from(B).payload(0);
     assert!(program.passes(&client.syn(80)));

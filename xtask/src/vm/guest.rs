@@ -18,6 +18,7 @@ pub const PACKAGES: &[&str] = &[
     "dash",
     "diffutils",
     "dpkg",
+    "ethtool",
     "grep",
     "init-system-helpers",
     "iproute2",
