@@ -96,7 +96,7 @@ pub fn challenge<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, is_prove
             attempts.end_probe(attempt, packet.words[0]);
             return Outcome::Admitted;
         }
-        if proof == Proof::Confirmed || (proof == Proof::Vouched && strike_if_over(host, packet, rule)) {
+        if (proof != Proof::Retried && strike_if_over(host, packet, rule)) || proof == Proof::Confirmed {
             return Outcome::Refused;
         }
     }

@@ -1,6 +1,6 @@
 //! A policy in plain words, and what is likely wrong with it.
 
-use ratelimit_common::packet::UDP;
+use ratelimit_common::packet::{TCP, UDP};
 
 use super::{Policy, SSH_RATE, UPKEEP_RATE};
 use crate::{
@@ -78,6 +78,7 @@ fn limits(limits: &Limits, largest_packet: u32) -> String {
         [32, v6] => format!("IPv4 address or IPv6 /{v6}"),
         [v4, v6] => format!("IPv4 /{v4} or IPv6 /{v6}"),
     };
+    let only_if_real = limits.budgets.challenge.map_or("", |_| ", if its completed handshakes exceed the rate");
     let parts = [
         Some(format!("each {source} gets {}", quota(&limits.quota, largest_packet, "packets"))),
         limits.shared.then(|| "that budget is shared by the fleet".into()),
@@ -86,7 +87,7 @@ fn limits(limits: &Limits, largest_packet: u32) -> String {
         .into_iter()
         .flatten()
         .chain(budgets(&limits.budgets))
-        .chain(limits.ban.map(ban))
+        .chain(limits.ban.map(|terms| ban(terms) + only_if_real))
         .collect::<Vec<_>>()
         .join("; ")
 }
@@ -166,7 +167,35 @@ pub fn warnings(policy: &Policy, largest_packet: u32) -> Vec<String> {
         }
     }
     warnings.extend(lost_fragments(policy));
+    warnings.extend(policy.written().iter().filter_map(|rule| futile_challenge(policy, rule)));
     warnings
+}
+
+/// A warning if a rule's challenge cannot do what its author will expect.
+fn futile_challenge(policy: &Policy, rule: &Rule) -> Option<String> {
+    let (Rule { name, matches, .. }, budgets) = (rule, rule.budgets());
+    budgets.challenge?;
+    let takes = |number| matches.protocols.as_ref().is_none_or(|list| list.iter().any(|each| each.includes(number)));
+    let takes_syns = takes(TCP) && matches.syn != Some(false) && matches.established != Some(true);
+    let is_spared = policy.config.spare_established
+        || rule.extra
+        || matches.established == Some(false)
+        || policy
+            .rules
+            .iter()
+            .take_while(|other| other.name != *name)
+            .any(|other| other.matches.established == Some(true));
+    let takes_connections = takes_syns && matches.syn.is_none() && !matches.tcp_flags.is_given() && !is_spared;
+    let trouble = if !takes_syns && !takes(UDP) {
+        "matches no SYN and no DNS query, so it challenges nothing"
+    } else if !takes_syns && rule.limits().is_some_and(|limits| limits.ban.is_some()) {
+        "never bans: with challenge only completed TCP handshakes count towards a ban"
+    } else if takes_connections && budgets.total_rate.or(budgets.destination_rate).is_some() {
+        "lets a proven client connect in a flood, and then drops its packets: add syn = true, or --spare-established"
+    } else {
+        return None;
+    };
+    Some(format!("rule {name:?} {trouble}"))
 }
 
 /// A warning if a rule lets a UDP port's packets in, and a later one drops their later fragments, which have no ports.

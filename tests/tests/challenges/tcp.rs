@@ -152,3 +152,19 @@ fn a_real_client_over_its_rate_is_limited_and_banned() {
         attempt(2, PATIENCE).unwrap();
     }
 }
+
+/// Its handshakes are held up, as on a long path, until all of its attempts have been probed.
+#[test]
+fn a_distant_client_that_connects_all_at_once_is_banned_too() {
+    let host = Sandbox::enter();
+    let (internet, _listener) = (Internet::new(&host), listen(22));
+    let daemon = start(&host, &example("web"), "");
+    // The first SYN-ACK of each connection is lost. A challenge has no options.
+    internet.clients.run(|| {
+        sh("nft 'table ip far { set seen { type inet_service; flags dynamic; }; chain in { type filter hook input priority 0; \
+            tcp dport != @seen tcp option maxseg exists add @seen { tcp dport } drop; }; }'");
+        let attempt = |_| connect(Some(Family::V4.client(1)), (Family::V4.server(), 22), Duration::from_secs(3)).is_ok();
+        assert!(in_parallel(30, attempt).into_iter().filter(|&connected| connected).count() <= 15);
+    });
+    assert_eq!(daemon.status()["bans"]["started"], 1);
+}

@@ -44,6 +44,27 @@ fn it_warns_of_a_hidden_rule_and_of_no_other() {
 }
 
 #[test]
+fn it_warns_of_a_challenge_that_cannot_help() {
+    let sandbox = Sandbox::enter();
+    for (keys, flags, warning) in [
+        ("protocol = 'tcp', syn = false", "", Some("challenges nothing")),
+        ("protocol = 'udp', ban = { after = 3, for = '1m' }", "", Some("never bans")),
+        ("ports = 80, total_rate = '9/s'", "", Some("add syn = true")),
+        ("ports = 80, total_rate = '9/s'", "--spare-established", None),
+        ("syn = true, total_rate = '9/s', ban = { after = 3, for = '1m' }", "", None),
+        ("protocol = 'udp', total_rate = '9/s'", "", None),
+    ] {
+        let config = format!("rule = [{{ name = 'a', {keys}, rate = '1/s', challenge = true }}]");
+        let outcome = check(&sandbox, &config, flags);
+        assert!(
+            warning.map_or(!outcome.stderr.contains("rule"), |words| outcome.stderr.contains(words)),
+            "{outcome:#?}"
+        );
+        outcome.ok();
+    }
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     let sandbox = Sandbox::enter();
     let mistakes: [(&str, &[&str]); 12] = [
