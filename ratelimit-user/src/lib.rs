@@ -4,6 +4,7 @@
 //! `policy`, then `config` and `units`.
 #![doc(hidden)]
 
+pub mod attacks;
 pub mod bans;
 pub mod cli;
 pub mod cluster;

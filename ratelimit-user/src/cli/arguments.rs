@@ -37,6 +37,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List running and past attacks, each with the command that stops it
+    Attacks {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Change a limit, until a restart or a reload that changes that rule
     Set(Box<Set>),
     /// Add or remove a rule, which is stored and goes before the config's

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod arguments;
+mod attacks;
 mod capture;
 mod check;
 mod detach;
@@ -75,6 +76,7 @@ fn run_command(command: Command, instance: Option<Instance>) -> Result<()> {
     let tell = |request| show::report(&control::ask(&name, &request)?);
     match command {
         Command::Status { json } => show::either(&control::ask(&name, &Request::Status)?, json, show::status),
+        Command::Attacks { json } => attacks::run(&name, json),
         Command::Bans { json } => {
             show::either(&control::ask::<Vec<_>>(&name, &Request::Bans)?, json, |bans| show::bans(bans))
         }

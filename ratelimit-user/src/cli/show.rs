@@ -12,6 +12,7 @@ use crate::{
     control::Report,
     daemon::{Rule, Snapshot, Top},
     observe::{Listing, Offender, RuleOrigin, Totals},
+    policy::detection::Sender,
     units::{Period, join},
 };
 
@@ -67,6 +68,7 @@ pub fn status(status: &Snapshot) -> Vec<String> {
                 )
             }),
         ),
+        ("attacks", status.parts.attacks.as_ref().map(|attacks| attacks.line())),
         ("defence", has_packets.then_some(defence)),
         ("flows", status.flows.line()),
         ("challenges", (replies.rate.is_some() || replies.sent > 0).then(|| replies.to_string())),
@@ -121,7 +123,19 @@ pub fn top(top: &Top) -> Vec<String> {
         let Offender { source, dropped_per_second, dropped, reason, place, .. } = each;
         format!("{source:<24} {dropped_per_second:>12.0} {dropped:>14} {reason}  {place}").trim_end().into()
     });
-    [format!("{:<24} {:>12} {:>14} REASON", "SOURCE", "DROPS/S", "DROPPED")].into_iter().chain(rows).collect()
+    let mut lines = vec![format!("{:<24} {:>12} {:>14} REASON", "SOURCE", "DROPS/S", "DROPPED")];
+    lines.extend(rows);
+    if !top.traffic.is_empty() {
+        lines.extend([String::new(), "TRAFFIC".into()]);
+        lines.extend(top.traffic.iter().map(ToString::to_string));
+        lines.extend([String::new(), format!("{:<24} {:>12} {:>14}", "HEAVIEST", "PACKETS/S", "DROPS/S")]);
+        lines.extend(top.senders.iter().take(10).map(
+            |Sender { source, packets_per_second, dropped_per_second, place }| {
+                format!("{source:<24} {packets_per_second:>12.0} {dropped_per_second:>14.0}  {place}").trim_end().into()
+            },
+        ));
+    }
+    lines
 }
 
 pub fn report(report: &Report) -> Result<()> {

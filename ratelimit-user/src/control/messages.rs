@@ -19,6 +19,7 @@ use crate::{
 pub enum Request {
     Status,
     Top,
+    Attacks,
     Bans,
     Set(Box<Set>),
     /// `Set` with flags that an older daemon would ignore, and so must refuse. `ExplainPacket` is the like.
@@ -55,6 +56,7 @@ impl Request {
             self,
             Self::Status
                 | Self::Top
+                | Self::Attacks
                 | Self::Bans
                 | Self::Explain { .. }
                 | Self::ExplainPacket { .. }

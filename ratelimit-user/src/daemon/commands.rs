@@ -17,6 +17,7 @@ impl Daemon {
         let report = match request {
             Request::Status => return answer(&self.snapshot()?),
             Request::Top => return answer(&self.top()?),
+            Request::Attacks => return answer(&self.attacks.view().attacks),
             Request::Bans => return answer(&self.all_bans()?),
             Request::Explain { address } => return answer(&self.explain(address.to_canonical(), None)?),
             Request::ExplainPacket { address, keys } => {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 use super::{
-    bans::BanSync, capture::Captures, crowdsec::CrowdSec, enforcer::Enforcer, lists::Lists, offenders::Offenders,
-    storage::Storage, task::Task,
+    attacks::Attacks, bans::BanSync, capture::Captures, crowdsec::CrowdSec, enforcer::Enforcer, lists::Lists,
+    offenders::Offenders, storage::Storage, task::Task,
 };
 use crate::{cluster::Cluster, config::Origin, gate::Gate};
 
@@ -19,6 +19,7 @@ pub struct Daemon {
     pub bans: Task<BanSync>,
     pub storage: Task<Storage>,
     pub offenders: Task<Offenders>,
+    pub attacks: Task<Attacks>,
     pub lists: Task<Lists>,
     pub crowdsec: Option<Task<CrowdSec>>,
     pub gate: Option<Arc<Gate>>,

@@ -1,10 +1,11 @@
 //! The running daemon. It starts and supervises the tasks, and routes commands to them.
 //!
 //! Each task is a thread that owns its state: `enforcer` the policy and the interfaces, `bans` the ban table, `storage`
-//! the files, `lists` and `crowdsec` what they fetch, and `offenders` and `summary` what they have read.
+//! the files, `lists` and `crowdsec` what they fetch, and `attacks`, `offenders` and `summary` what they have read.
 //! Others send a task jobs, or read its last view.
 
 mod added_rules;
+mod attacks;
 mod ban_commands;
 mod bans;
 mod capture;

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster, feeds, gate,
+    attacks, cluster, feeds, gate,
     observe::{self, Families, Metrics},
 };
 
@@ -16,6 +16,8 @@ pub type Top = observe::Top<Snapshot>;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Parts {
+    /// None where no interface is watched.
+    pub attacks: Option<attacks::Status>,
     pub gate: Option<gate::Status>,
     pub cluster: Option<cluster::Status>,
     pub feeds: Vec<feeds::Status>,
@@ -24,7 +26,7 @@ pub struct Parts {
 impl Parts {
     /// Their lines of `status`.
     pub fn lines(&self, rules: &[Rule]) -> Vec<String> {
-        let Self { gate, cluster, feeds } = self;
+        let Self { gate, cluster, feeds, .. } = self;
         let gate = gate.iter().flat_map(|gate| gate.lines(rules));
         feeds
             .iter()
@@ -37,8 +39,9 @@ impl Parts {
 
 impl Metrics for Snapshot {
     fn encode(&self, out: &mut Families) -> fmt::Result {
-        let Parts { gate, cluster, feeds } = &self.parts;
+        let Parts { attacks, gate, cluster, feeds } = &self.parts;
         self.own_metrics(out)?;
+        attacks.iter().try_for_each(|attacks| attacks.metrics(out))?;
         feeds::Status::metrics(feeds, out)?;
         gate.iter().try_for_each(|gate| gate.metrics(&self.rules, out))?;
         cluster.iter().try_for_each(|cluster| cluster.metrics(out))

@@ -7,6 +7,7 @@ use tracing::info;
 
 use super::{
     added_rules::{self, RuleFile},
+    attacks::Attacks,
     bans::{BanFile, BanSync},
     commands,
     crowdsec::CrowdSec,
@@ -20,8 +21,10 @@ use super::{
     settings::Settings,
     storage::Storage,
     supervisor::Supervisor,
+    task::Task,
 };
 use crate::{
+    attacks::{AttackFile, BaselineFile},
     bans::Store,
     cluster::{Cluster, JournalFile},
     config::{Instance, LogLevel, Origin},
@@ -72,6 +75,8 @@ pub fn start(
         storage.keep(rule_store, RuleFile::new(added, move || enforcer.view().settings.added.clone()));
     }
 
+    let attacks = watch_for_attacks(&enforcer, paths, &mut storage, supervisor)?;
+
     let mut crowdsec = None;
     if let Some(section) = settings.feeds.crowdsec.clone() {
         let bouncer = Bouncer::new(section, protected, tokio::runtime::Handle::current(), exemptions.share());
@@ -97,6 +102,7 @@ pub fn start(
         bans,
         storage,
         offenders,
+        attacks,
         lists,
         crowdsec,
         gate,
@@ -120,6 +126,24 @@ fn open_limiter(settings: &Settings, deadline: Option<u64>) -> Result<Option<Lim
     }
     let debug = process.log_level >= LogLevel::Debug;
     Limiter::open(Setup { instance: process.instance.clone(), dry_run: process.dry_run, debug, deadline }).map(Some)
+}
+
+fn watch_for_attacks(
+    enforcer: &Task<Enforcer>,
+    paths: &Paths,
+    storage: &mut Storage,
+    supervisor: &mut Supervisor,
+) -> Result<Task<Attacks>> {
+    let mut attack_store = Store::new("the attacks", paths.store("attacks.json"));
+    let mut baseline_store = Store::new("the usual traffic", paths.store("baseline.json"));
+    let (past, baseline) = (AttackFile::load(&mut attack_store), BaselineFile::load(&mut baseline_store));
+    let attacks = supervisor.start(Attacks::start(enforcer.clone(), baseline.clone(), past.clone())?)?;
+    if !enforcer.view().settings.config().process.dry_run {
+        let (of_attacks, of_baseline) = (attacks.clone(), attacks.clone());
+        storage.keep(attack_store, AttackFile::new(past, move || of_attacks.view().attacks.clone()));
+        storage.keep(baseline_store, BaselineFile::new(baseline, move || of_baseline.view().baseline.clone()));
+    }
+    Ok(attacks)
 }
 
 fn open_fleet(settings: &Settings, paths: &Paths, storage: &mut Storage) -> Option<Arc<Cluster>> {

@@ -12,6 +12,7 @@ use super::{
     snapshot::{self, Snapshot, Top},
 };
 use crate::{
+    attacks,
     config::{Budgets, Config, Effect, Quota, Rule, RuleOrigin},
     feeds,
     kernel::{self, Handle},
@@ -21,6 +22,8 @@ use crate::{
 
 /// For the bans that rules have started since the last tick. Those of commands are in the view already.
 const PATIENCE: Duration = Duration::from_millis(15);
+/// The task that has the samples may be waiting for a reload.
+const SAMPLES_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Daemon {
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -52,6 +55,7 @@ impl Daemon {
             store: self.storage.status(),
             parts: snapshot::Parts {
                 feeds: self.lists.view().status.clone(),
+                attacks: None,
                 gate: None,
                 cluster: self.cluster.as_ref().map(|cluster| cluster.status()),
             },
@@ -68,6 +72,8 @@ impl Daemon {
         }
         if let Some(limiter) = &in_force.limiter {
             let (state, capacity) = (limiter.state(), config.process.max_sources.into());
+            let seen = self.attacks.view();
+            snapshot.parts.attacks = Some(attacks::Status::new(config, &seen.attacks, seen.total));
             snapshot.pinned = limiter.is_pinned();
             snapshot.interfaces = limiter.interfaces();
             snapshot.sources = Sources { tracked: limiter.tracked(policy.sizes()).min(capacity), capacity };
@@ -93,7 +99,19 @@ impl Daemon {
 
     pub fn top(&self) -> Result<Top> {
         let (status, sources) = (self.snapshot()?, self.worst_sources()?);
-        Ok(Top { sources, bans: self.bans.view().bans.iter().map(listing).collect(), status })
+        let (traffic, mut senders) =
+            self.attacks.call_within(SAMPLES_PATIENCE, |task| task.detector.traffic()).unwrap_or_default();
+        let in_force = self.enforcer.view();
+        senders.iter_mut().for_each(|each| each.place = in_force.settings.config().geo.place(each.source.ip()));
+        let attacks = self.attacks.view().attacks.iter().filter(|attack| attack.active).cloned().collect();
+        Ok(Top {
+            traffic,
+            attacks,
+            senders,
+            sources,
+            bans: self.bans.view().bans.iter().map(listing).collect(),
+            status,
+        })
     }
 
     pub fn worst_sources(&self) -> Result<Vec<Offender>> {

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     config::{Algorithm, Place},
+    policy::detection::{Attack, Sender, Traffic},
     units::{Period, Prefix, Rate, join},
 };
 
@@ -253,8 +254,17 @@ impl Listing {
 }
 
 /// A snapshot with what is too large or too personal for every scrape.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Top<Snapshot> {
+    /// Largest first. An older daemon sends none of these three.
+    #[serde(default)]
+    pub traffic: Vec<Traffic>,
+    /// The active ones, newest first.
+    #[serde(default)]
+    pub attacks: Vec<Attack>,
+    /// The heaviest sources, whether refused or not.
+    #[serde(default)]
+    pub senders: Vec<Sender>,
     /// Worst first.
     pub sources: Vec<Offender>,
     /// The first hundred.

@@ -92,6 +92,10 @@ impl Policy {
         Self { rules: written.chain(automatic.into_iter().take(self.room_for_automatic())).collect(), ..self.clone() }
     }
 
+    pub fn automatic(&self) -> &[Rule] {
+        &self.rules[self.config.rules.len()..]
+    }
+
     pub fn room_for_automatic(&self) -> usize {
         if self.config.auto { (MAX_RULES - self.written().len()).min(MAX_AUTOMATIC as usize) } else { 0 }
     }

@@ -4,6 +4,7 @@ mod account;
 mod ban_lengths;
 mod compiled;
 pub mod describe;
+pub mod detection;
 mod meter;
 pub mod model;
 mod probe;

@@ -175,6 +175,11 @@ impl Model {
         self.slots = self.slots.revised(policy, largest_packet, now);
     }
 
+    /// Where the rule with this index is counted.
+    pub fn slot(&self, index: usize) -> usize {
+        self.slots.records[index].slot as usize
+    }
+
     pub fn controls(&self) -> &Controls {
         &self.cache.controls
     }

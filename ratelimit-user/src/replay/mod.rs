@@ -11,5 +11,6 @@ pub mod report;
 mod run;
 mod suggest;
 mod warnings;
+mod watch;
 
 pub use self::{options::Options, run::run, warnings::counted};

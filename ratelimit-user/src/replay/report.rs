@@ -6,7 +6,10 @@ use ratelimit_common::Reason;
 use serde::Serialize;
 
 use super::busiest::Entry;
-use crate::units::{Prefix, Rate};
+use crate::{
+    policy::detection::{Attack, Traffic},
+    units::{Prefix, Rate},
+};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -22,6 +25,10 @@ pub struct Report {
     pub reasons: Reasons,
     pub bans_started: u64,
     pub rules: Vec<RuleCounts>,
+    /// Largest first.
+    pub traffic: Vec<Traffic>,
+    /// Newest first. One that lasted to the end is active.
+    pub attacks: Vec<Attack>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggestions: Option<Vec<Suggestion>>,
     /// What the capture cannot tell, and how it was read.

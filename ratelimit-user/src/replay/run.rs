@@ -9,6 +9,7 @@ use ratelimit_common::{
     flows::Sender,
     layout::{NO_RULE_SLOT, SLOTS},
     packet::{Fragment, Packet, TCP, UDP},
+    payload,
 };
 
 use super::{
@@ -22,8 +23,12 @@ use super::{
     report::{Counts, Report, RuleCounts, SourceCounts},
     suggest::Suggester,
     warnings::Warnings,
+    watch::{Pick, Watch},
 };
-use crate::policy::{Policy, Site, describe, model::Model};
+use crate::{
+    config::Rule,
+    policy::{Policy, Site, describe, model::Model},
+};
 
 /// Packets whose buckets are fetched from memory together.
 const LOOK_AHEAD: usize = 64;
@@ -37,6 +42,8 @@ pub fn run(input: impl Read, policy: &Policy, options: &Options, interrupted: im
     replay.finish(&ending)
 }
 
+type Verdicts = [[u64; 2]; Reason::ALL.len()];
+
 struct Replay<'a> {
     policy: &'a Policy,
     options: &'a Options,
@@ -44,7 +51,7 @@ struct Replay<'a> {
     model: Model,
     clock: Clock,
     /// Packets that await their verdict, with their times.
-    queue: Vec<(Packet, u64)>,
+    queue: Vec<(Packet, u64, Option<Pick>)>,
     /// The longest that the policy tells sources apart by.
     prefix_lengths: [u8; 2],
     /// Whether the policy asks for sockets on more than the SSH ports.
@@ -52,7 +59,12 @@ struct Replay<'a> {
     /// Whether a verdict can depend on a packet's bytes, or on what was sent before it. Then none may wait.
     reads_frames: bool,
     /// Packets by slot, reason, and whether a dry run decided them.
-    verdicts: Vec<[[u64; 2]; Reason::ALL.len()]>,
+    verdicts: Vec<Verdicts>,
+    /// The automatic rules in force.
+    automatic: Vec<Rule>,
+    /// The counts of automatic rules, by name. They are moved here before a slot can go to another rule.
+    settled: Vec<(String, Verdicts)>,
+    watch: Watch<'a>,
     sources: Busiest<Counts>,
     suggester: Option<Suggester>,
     warnings: Warnings,
@@ -80,6 +92,9 @@ impl<'a> Replay<'a> {
                 || policy.rules.iter().any(|rule| rule.matches.established.is_some()),
             reads_frames: policy.wants_flows() || policy.rules.iter().any(|rule| rule.matches.payload.is_given()),
             verdicts: vec![Default::default(); SLOTS],
+            automatic: Vec::new(),
+            settled: Vec::new(),
+            watch: Watch::new(policy, options),
             sources: Busiest::start(),
             suggester: options.suggest.then(|| Suggester::new(policy)),
             warnings: Warnings::default(),
@@ -90,6 +105,9 @@ impl<'a> Replay<'a> {
     fn record(&mut self, record: &Record) {
         self.report.frames += 1;
         let now = self.clock.advance(record.time);
+        if self.clock.elapsed == 0 {
+            self.watch.epoch = record.time.unwrap_or(0);
+        }
         if let LinkType::Other(kind) = record.link {
             self.warnings.other_link = Some(kind);
             self.report.left_out.other_link += 1;
@@ -128,14 +146,18 @@ impl<'a> Replay<'a> {
         } else if let Some(sizes) = merged::split(&packet, frame.tail(packet.size), self.options.mtu) {
             self.report.merged.frames += 1;
             self.report.merged.packets += sizes.len() as u64;
-            sizes.for_each(|size| self.enqueue(Packet { size, length: size, ..packet }, now));
+            sizes.for_each(|size| self.enqueue(Packet { size, length: size, ..packet }, frame, now));
         } else {
-            self.enqueue(packet, now);
+            self.enqueue(packet, frame, now);
         }
     }
 
-    fn enqueue(&mut self, packet: Packet, now: u64) {
-        self.queue.push((packet, now));
+    fn enqueue(&mut self, packet: Packet, frame: &Captured, now: u64) {
+        let pick = self.watch.weight(now).map(|weight| {
+            self.model.hold(&frame.stored());
+            Pick { weight, first_bytes: payload::first_bytes(&self.model, &packet) }
+        });
+        self.queue.push((packet, now, pick));
         if self.reads_frames || self.queue.len() == LOOK_AHEAD {
             self.work_off();
         }
@@ -143,13 +165,35 @@ impl<'a> Replay<'a> {
 
     fn work_off(&mut self) {
         let mut queue = std::mem::take(&mut self.queue);
-        self.model.prefetch(queue.iter().map(|(packet, _)| packet));
-        queue.drain(..).for_each(|(mut packet, now)| self.decide(&mut packet, now));
+        self.model.prefetch(queue.iter().map(|(packet, ..)| packet));
+        queue.drain(..).for_each(|(mut packet, now, pick)| self.decide(&mut packet, now, pick));
         self.queue = queue;
     }
 
-    fn decide(&mut self, packet: &mut Packet, now: u64) {
+    fn keep_up_with_attacks(&mut self, now: u64) {
+        let Some(detector) = self.watch.advance(&self.model, now) else { return };
+        // The detector's own words make a rule, or the tests would have failed.
+        let rules = detector.rules(self.policy).unwrap_or_default();
+        if rules != self.automatic {
+            self.settle();
+            self.model.revise(&self.policy.with_automatic(rules.clone()), self.options.mtu, now);
+            self.automatic = rules;
+        }
+    }
+
+    fn settle(&mut self) {
+        for (index, rule) in self.automatic.iter().enumerate() {
+            let slot = self.model.slot(self.policy.rules.len() + index);
+            self.settled.push((rule.name.clone(), std::mem::take(&mut self.verdicts[slot])));
+        }
+    }
+
+    fn decide(&mut self, packet: &mut Packet, now: u64, pick: Option<Pick>) {
+        self.keep_up_with_attacks(now);
         let verdict = self.model.decide(packet, now);
+        if let Some(pick) = pick {
+            self.watch.sample(&self.model, packet, verdict, pick);
+        }
         self.count(Some(packet), verdict);
         if verdict.reason.refuses() && verdict.reason != Reason::Denied && self.may_be_established(packet) {
             self.warnings.maybe_established += 1;
@@ -160,6 +204,7 @@ impl<'a> Replay<'a> {
             // A ban comes of the limit that is being tried, and must not hide what the source sent.
             Verdict { reason: Reason::Banned, .. } => self.model.first_rule(packet),
             Verdict { reason, slot: NO_RULE_SLOT, .. } => Err(reason),
+            Verdict { slot, .. } if slot as usize >= self.policy.rules.len() => self.model.first_rule(packet),
             Verdict { slot, .. } => Ok(slot as usize),
         };
         match rule {
@@ -186,12 +231,14 @@ impl<'a> Replay<'a> {
         }
     }
 
-    fn finish(self, ending: &Ending) -> Result<Report> {
+    fn finish(mut self, ending: &Ending) -> Result<Report> {
+        self.settle();
         let Self { policy, options, mut report, sources, mut warnings, .. } = self;
         if let Some(kind) = warnings.other_link.filter(|_| report.left_out.other_link == report.frames) {
             bail!(LinkType::refusal(kind));
         }
         report.duration_seconds = self.clock.elapsed as f64 / 1e9;
+        (report.traffic, report.attacks) = self.watch.finish(clock::START + self.clock.elapsed);
         report.complete = *ending == Ending::Complete;
         report.bans_started = self.model.bans_started();
         if let Some((suggestions, estimated)) = self.suggester.map(Suggester::finish) {
@@ -200,13 +247,25 @@ impl<'a> Replay<'a> {
 
         report.rules =
             policy.rules.iter().map(|rule| RuleCounts { name: rule.name.clone(), ..Default::default() }).collect();
-        for (slot, by_reason) in self.verdicts.iter().enumerate() {
+        let written = report.rules.len();
+        let mut rows =
+            Vec::from_iter(self.verdicts.iter().enumerate().map(|(slot, row)| ((slot < written).then_some(slot), row)));
+        for (name, row) in &self.settled {
+            let index = report.rules.iter().position(|rule| rule.name == *name).unwrap_or_else(|| {
+                report.rules.push(RuleCounts { name: name.clone(), ..Default::default() });
+                report.rules.len() - 1
+            });
+            rows.push((Some(index), row));
+        }
+        for (index, by_reason) in rows {
             let cells = Reason::ALL
                 .into_iter()
                 .zip(by_reason)
                 .flat_map(|(reason, &[real, dry])| [(reason, false, real), (reason, true, dry)]);
             for (reason, dry_run, packets) in cells.filter(|&(.., packets)| packets > 0) {
-                let rule = report.rules.get_mut(slot).map(|rule| (&mut rule.counts, &mut rule.reasons));
+                let rule = index
+                    .and_then(|index| report.rules.get_mut(index))
+                    .map(|rule| (&mut rule.counts, &mut rule.reasons));
                 for (counts, reasons) in rule.into_iter().chain([(&mut report.totals, &mut report.reasons)]) {
                     counts.add_many(reason, dry_run, packets);
                     *reasons.entry(reason.name()).or_default() += packets;

@@ -1,4 +1,4 @@
-//! The three tables: rules, sources and bans.
+//! The traffic's lines, and the three tables: rules, sources and bans.
 
 use ratatui::{
     Frame,
@@ -11,9 +11,11 @@ use ratatui::{
 use super::history::{History, label, short};
 use crate::{
     cli::show,
-    daemon::Top,
+    config::Place,
+    daemon::{Rule, Top},
     gate::Requests,
     observe::{Offender, Reason},
+    units::Prefix,
 };
 
 /// Wide enough for three figures, a multiplier and the heading.
@@ -59,11 +61,15 @@ fn refusals(requests: Requests) -> u64 {
 }
 
 pub fn rules(top: &Top, history: &History, width: u16) -> List {
-    let rules = &top.status.rules;
-    let name = widest(rules.iter().map(label), 10).min(MAX_NAME);
+    let flows = |rule: &Rule| history.by_rule.get(&label(rule)).copied().unwrap_or_default();
+    // The busy ones first, by their order of magnitude, so that rows do not swap places every second.
+    let magnitude = |rule: &Rule| ((flows(rule).passed.packets + flows(rule).refused.packets) as u64).checked_ilog10();
+    let mut rules = Vec::from_iter(&top.status.rules);
+    rules.sort_by_key(|rule| std::cmp::Reverse(magnitude(rule)));
+    let name = widest(rules.iter().copied().map(label), 10).min(MAX_NAME);
     let room = usize::from(width.saturating_sub(name + 3 * NUMBER + 4 * GAP));
     let rows = rules.iter().map(|rule| {
-        let flows = history.by_rule.get(&label(rule)).copied().unwrap_or_default();
+        let flows = flows(rule);
         let limit = fitted(rule.limit(), room);
         let matches = fitted(format!("  {}", rule.matches), room - limit.chars().count());
         let refused = number(flows.refused.packets);
@@ -84,30 +90,84 @@ pub fn rules(top: &Top, history: &History, width: u16) -> List {
     }
 }
 
+/// The heaviest first, whether they are refused or not.
 pub fn sources(top: &Top) -> List {
-    let named = || top.sources.iter().filter(|each| !is_scatter(each, top));
-    let rows = named().map(|each| {
-        let row = Row::new([
-            each.source.to_string().into(),
-            number(each.dropped_per_second),
-            number(each.dropped as f64),
-            each.reason.to_string().into(),
-            Line::from(vec![each.rule.clone().into(), format!("  {}", each.place).dim()]),
-        ]);
-        if each.dropped_per_second > 0.0 { row } else { row.dim() }
+    let named = Vec::from_iter(top.sources.iter().filter(|each| !is_scatter(each, top)));
+    let passing = |source: Prefix| -> f64 {
+        let own = top.senders.iter().filter(|each| source.covers(each.source));
+        own.map(|each| each.packets_per_second - each.dropped_per_second).sum()
+    };
+    let refused = named.iter().map(|each| Source {
+        source: each.source,
+        numbers: [passing(each.source), each.dropped_per_second, each.dropped as f64],
+        reason: each.reason.to_string(),
+        rule: &each.rule,
+        place: &each.place,
     });
+    let others = top.senders.iter().filter(|sender| !named.iter().any(|each| each.source.overlaps(sender.source)));
+    let others = others.map(|each| Source {
+        source: each.source,
+        numbers: [passing(each.source), each.dropped_per_second, 0.0],
+        reason: if each.dropped_per_second > 0.0 { "" } else { "passing" }.into(),
+        rule: "",
+        place: &each.place,
+    });
+    let mut all = Vec::from_iter(refused.chain(others));
+    all.sort_by(|a, b| b.rate().total_cmp(&a.rate()));
+
+    let width = widest(all.iter().map(|each| each.source), 19);
+    // Beside whole IPv6 addresses, 80 columns have no room for what passes.
+    let skipped = usize::from(width > 28);
+    let rows = all.iter().map(|each| {
+        let numbers = each.numbers[skipped..].iter().map(|&value| number(value));
+        let rule = Line::from(vec![each.rule.to_owned().into(), format!("  {}", each.place).dim()]);
+        let row = Row::new(
+            [each.source.to_string().into()].into_iter().chain(numbers).chain([each.reason.clone().into(), rule]),
+        );
+        if each.rate() > 0.0 { row } else { row.dim() }
+    });
+    let mut heading = heading(["SOURCE", ">PASS/S", ">DROPS/S", ">DROPPED", "REASON", "RULE"]);
+    heading.drain(1..1 + skipped);
     List {
-        heading: heading(["SOURCE", ">DROPS/S", ">DROPPED", "REASON", "RULE"]),
-        empty: if top.sources.is_empty() { "no packet has been refused" } else { "no source stands out of the flood" },
+        heading,
+        empty: if top.sources.is_empty() && top.traffic.is_empty() {
+            "nothing arrives"
+        } else {
+            "no source stands out"
+        },
         rows: rows.collect(),
         unsent: 0,
-        widths: vec![widest(named().map(|each| each.source), 19), NUMBER, NUMBER, 12],
+        widths: [&[width], &[NUMBER; 3][skipped..], &[12]].concat(),
     }
+}
+
+struct Source<'a> {
+    source: Prefix,
+    /// Passed and dropped in a second, and dropped in all.
+    numbers: [f64; 3],
+    reason: String,
+    rule: &'a str,
+    place: &'a Place,
+}
+
+impl Source<'_> {
+    fn rate(&self) -> f64 {
+        self.numbers[0] + self.numbers[1]
+    }
+}
+
+/// What arrives, a line for each kind. What becomes of it is never cut off.
+pub fn traffic(top: &Top, width: u16) -> impl Iterator<Item = Line<'static>> {
+    top.traffic.iter().filter(|each| each.share >= 0.005).map(move |each| {
+        let (share, fate) = (format!("{:3.0}% ", 100.0 * each.share), format!(", {}", each.fate()));
+        let description = fitted(each.description.clone(), usize::from(width).saturating_sub(share.len() + fate.len()));
+        Line::from(vec![share.bold(), description.into(), fate.into()])
+    })
 }
 
 /// One of a flood of sources that send a packet each. Which of them were sampled is chance, and changes every second.
 fn is_scatter(source: &Offender, top: &Top) -> bool {
-    source.dropped <= 3 && (source.reason == Reason::NewSource || top.status.defence.active)
+    source.dropped <= 3 && (source.reason == Reason::NewSource || top.status.defence.active || !top.attacks.is_empty())
 }
 
 pub fn bans(top: &Top) -> List {

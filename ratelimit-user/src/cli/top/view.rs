@@ -11,7 +11,7 @@ use ratatui::{
         Layout, Rect,
     },
     style::{Color, Stylize},
-    text::{Line, Span},
+    text::{Line, Span, Text},
     widgets::{Block, RenderDirection, Sparkline},
 };
 
@@ -83,18 +83,21 @@ impl View {
     pub fn draw(&mut self, frame: &mut Frame, now: Instant) {
         let Scene { top, history, .. } = self.paused.as_ref().unwrap_or(&self.live);
         let screen = frame.area();
-        let graph_height = if screen.height < 18 { 2 } else { (screen.height / 4).min(12) };
-        let [title, state, graphs, reasons, tables, footer] = screen.layout(&Layout::vertical([
+        let graph_height = if screen.height < 18 { 2 } else { (screen.height / 5).min(12) };
+        let kinds = Vec::from_iter(lists::traffic(top, screen.width).take(usize::from(screen.height / 8).min(6)));
+        let [title, state, graphs, reasons, traffic, tables, footer] = screen.layout(&Layout::vertical([
             Length(1),
             Length(1),
             Length(graph_height),
             Length(1),
+            Length(kinds.len() as u16),
             Fill(1),
             Length(1),
         ]));
         frame.render_widget(title_line(&top.status), title);
         frame.render_widget(state_line(&top.status), state);
         frame.render_widget(reason_line(history), reasons);
+        frame.render_widget(Text::from(kinds), traffic);
         frame.render_widget(self.footer(now), footer);
 
         let [left, right] = graphs.layout(&Layout::horizontal([Fill(1); 2]));
@@ -138,9 +141,12 @@ impl View {
 /// What needs attention comes first, so that a narrow screen keeps it.
 fn title_line(status: &Snapshot) -> Line<'static> {
     let detached = status.interfaces.iter().any(|each| each.mode == "detached");
+    let (active, unmitigated) = status.parts.attacks.as_ref().map_or((0, 0), |each| (each.active, each.unmitigated));
     let badges = [
         (status.dry_run, " DRY RUN ".black().on_yellow()),
-        (status.defence.active, " FLOOD DEFENCE ".white().on_red()),
+        (unmitigated > 0, " ATTACK: run `attacks` ".white().on_red()),
+        (active > unmitigated, " ATTACK HELD BACK ".black().on_yellow()),
+        (status.defence.active, " MANY NEW SOURCES ".black().on_yellow()),
         (detached, " DETACHED ".white().on_red()),
         (status.parts.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " ALONE ".black().on_yellow()),
         (status.reloads.last_error.is_some(), " RELOAD FAILED ".black().on_yellow()),
@@ -240,11 +246,8 @@ mod tests {
             owner: None,
             comment: None,
         };
-        let mut top = Top {
-            sources: (0..100).map(offender).collect(),
-            bans: (0..100).map(ban).collect(),
-            status: Snapshot::default(),
-        };
+        let mut top =
+            Top { sources: (0..100).map(offender).collect(), bans: (0..100).map(ban).collect(), ..Top::default() };
         top.status.bans.manual = 5000;
         let matches = "TCP connection attempts to port 22 and more".into();
         top.status.rules.push(Rule { name: "ssh".into(), action: Some("drop".into()), matches, ..Rule::default() });

@@ -1,0 +1,59 @@
+//! Attacks in the log, in `status` and in the metrics.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+
+use crate::{config::Config, observe::Families, policy::detection::Attack, units::Rate};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub auto: bool,
+    pub threshold: Rate,
+    pub active: u64,
+    /// Of the active ones, those that no automatic rule holds back.
+    pub unmitigated: u64,
+    /// Since the daemon started.
+    pub total: u64,
+}
+
+impl Status {
+    pub fn new(config: &Config, attacks: &[Attack], total: u64) -> Self {
+        let active = || attacks.iter().filter(|attack| attack.active);
+        let unmitigated = active().filter(|attack| config.process.dry_run || !attack.is_mitigated()).count() as u64;
+        Self {
+            auto: config.auto,
+            threshold: config.attack_threshold,
+            active: active().count() as u64,
+            unmitigated,
+            total,
+        }
+    }
+
+    pub fn line(&self) -> String {
+        let Self { threshold, active, total, .. } = self;
+        let now = if *active == 0 { "none now".into() } else { format!("{active} ACTIVE (see `attacks`)") };
+        let policy = if self.auto { "stopped" } else { "only reported, as --auto is off" };
+        format!("{now}, {total} since the start; floods of over {threshold} are {policy}")
+    }
+
+    pub fn metrics(&self, out: &mut Families) -> fmt::Result {
+        out.gauge("attacks_active", "Attacks that are running.", self.active)?;
+        out.gauge("attacks_unmitigated", "Running attacks that no automatic rule holds back.", self.unmitigated)?;
+        out.counter("attacks", "Attacks that have started.", self.total)
+    }
+}
+
+/// One line for an attack's start, or for its end.
+pub fn log(attack: &Attack, config: &Config) {
+    let Attack { id, description, .. } = attack;
+    if attack.active {
+        let response = attack.response(config.process.dry_run);
+        let more = if attack.is_mitigated() { "more" } else { "the command that stops it" };
+        let command = config.process.instance.command("attacks");
+        warn!("attack {id} started: {description}; {}; {response}; {command} shows {more}", attack.size_in_words());
+    } else {
+        info!("attack {id} ended after {}: {description}; at its peak {}", attack.length(), attack.size_in_words());
+    }
+}

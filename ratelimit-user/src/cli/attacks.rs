@@ -1,0 +1,46 @@
+//! `attacks`, and what `top` and `replay` say of attacks and traffic.
+
+use anyhow::Result;
+
+use super::show;
+use crate::{
+    config::Instance,
+    control::{self, Request},
+    daemon::Snapshot,
+    policy::detection::Attack,
+};
+
+pub fn run(instance: &Instance, json: bool) -> Result<()> {
+    let attacks: Vec<Attack> = control::ask(instance, &Request::Attacks)?;
+    if json {
+        return show::either(&attacks, true, |_| Vec::new());
+    }
+    let status: Snapshot = control::ask(instance, &Request::Status)?;
+    let text = match status.parts.attacks {
+        None => "no attacks: this instance watches no interface".into(),
+        Some(watch) if attacks.is_empty() => {
+            format!(
+                "no attacks: no flood has been over {}; {} shows what arrives",
+                watch.threshold,
+                instance.command("top")
+            )
+        }
+        Some(_) => Vec::from_iter(attacks.iter().map(|attack| in_words(attack, status.dry_run, instance))).join("\n\n"),
+    };
+    show::either(&text, false, |text| vec![text.clone()])
+}
+
+pub fn in_words(attack: &Attack, dry_run: bool, instance: &Instance) -> String {
+    let (state, start, length) =
+        (if attack.active { "ACTIVE" } else { "ended" }, attack.start_in_words(), attack.length());
+    let place = Some(attack.place.to_string()).filter(|place| !place.is_empty());
+    let lines = [
+        Some(format!("attack {}, {state}: {}", attack.id, attack.description)),
+        Some(format!("  when      from {start}, for {length}")),
+        Some(format!("  peak      {}", attack.size_in_words())),
+        place.map(|place| format!("  mostly    {place}")),
+        Some(format!("  response  {}", attack.response(dry_run))),
+        Some(format!("  command   sudo {}", instance.command(&attack.command_line()).trim_matches('`'))),
+    ];
+    Vec::from_iter(lines.into_iter().flatten()).join("\n")
+}

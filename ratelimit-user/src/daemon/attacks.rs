@@ -1,0 +1,137 @@
+//! The task that reads the program's samples, finds attacks in them, and puts their rules in force.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow};
+use ratelimit_common::flows::FlowKeying;
+
+use super::{
+    enforcer::Enforcer,
+    settings::Settings,
+    task::{Complaint, Task, Worker},
+};
+use crate::{
+    attacks::{self, Hook},
+    bans::Clocks,
+    kernel::{self, Handle, Ring},
+    policy::detection::{self, Attack, Baseline, Detector, Observation, Stretch, Terms, Time},
+};
+
+/// Samples a second, above which the program is told to send fewer. That bounds the daemon's CPU time and memory.
+const MAX_SAMPLES: f64 = 4000.0;
+const MAX_THINNING: u64 = 10;
+/// More than the ring holds, so that a reader that cannot keep up still gets to its tick.
+const MAX_READ: usize = 8192;
+/// The usual traffic is stored when it has changed, but not more often than the first, and at least as often as the other.
+const STORED_EVERY: [f64; 2] = [3.0, 600.0];
+
+pub struct View {
+    /// Newest first.
+    pub attacks: Vec<Attack>,
+    pub total: u64,
+    /// As it was when it was last worth storing.
+    pub baseline: Arc<Baseline>,
+}
+
+pub struct Attacks {
+    enforcer: Task<Enforcer>,
+    pub detector: Detector,
+    samples: Option<Ring>,
+    read_at: u64,
+    /// The count of challenges not sent, at that time.
+    withheld: u64,
+    hook: Hook,
+    view: Arc<View>,
+    complaint: Complaint,
+}
+
+impl Attacks {
+    pub fn start(enforcer: Task<Enforcer>, baseline: Arc<Baseline>, past: Vec<Attack>) -> Result<Self> {
+        let mut samples = enforcer.view().limiter.as_ref().map(Handle::samples).transpose()?;
+        // Those from before now span a time that is not known.
+        samples.iter_mut().for_each(|ring| std::iter::from_fn(|| ring.next_sample()).take(MAX_READ).for_each(drop));
+        let detector = Detector::new(Baseline::clone(&baseline), past);
+        let view = View { attacks: detector.attacks(), total: 0, baseline }.into();
+        let (hook, complaint) = Default::default();
+        Ok(Self { enforcer, detector, samples, read_at: kernel::now(), withheld: 0, hook, view, complaint })
+    }
+
+    fn read(&mut self, limiter: &Handle) -> Stretch {
+        let keying = FlowKeying::new(limiter.slots().secret);
+        let samples = std::iter::from_fn(|| self.samples.as_mut()?.next_sample()).take(MAX_READ);
+        let observations = Vec::from_iter(samples.map(|sample| Observation::of(&sample, &keying)));
+        let before = std::mem::replace(&mut self.read_at, kernel::now());
+        let mut read = Stretch { seconds: (self.read_at - before) as f64 / 1e9, observations };
+
+        let (thinning, room) = (&limiter.controls().thinning, MAX_SAMPLES * detection::TICK.as_secs_f64());
+        match read.observations.len() as f64 / room {
+            1.0.. => thinning.set((thinning.get() + 1).min(MAX_THINNING)),
+            ..0.4 => thinning.set(thinning.get().saturating_sub(1)),
+            _ => {}
+        }
+        read.thin(room as usize);
+        read
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        let in_force = self.enforcer.view();
+        let (Some(limiter), policy) = (&in_force.limiter, &in_force.settings.policy) else { return Ok(()) };
+        let samples = self.read(limiter);
+        let withheld = std::mem::replace(&mut self.withheld, limiter.controls().replies_withheld.get());
+        let terms = Terms {
+            policy,
+            // Without `--auto` the question is only what to propose, and that rule turns replies on.
+            can_challenge: limiter.can_reply || !policy.config.auto,
+            are_challenges_lost: withheld != self.withheld || limiter.controls().mute[0].get() != 0,
+            has_flows: limiter.has_flows(),
+        };
+        let time = Time { monotonic: self.read_at, unix_seconds: Clocks::at(self.read_at).unix_millis / 1000 };
+        let events = self.detector.tick(samples, &terms, time);
+        self.detector.inform(limiter.controls(), self.read_at);
+
+        // The rules first: an attack that is shown as mitigated is.
+        let enforced = self.enforce(&in_force.settings);
+        let total = self.view.total + events.iter().filter(|attack| attack.active).count() as u64;
+        let baseline = self.baseline_to_store(policy.config.attack_threshold.each_second());
+        self.view = View { attacks: self.detector.attacks(), total, baseline }.into();
+        for attack in &events {
+            attacks::log(attack, &policy.config);
+            self.hook.call(&policy.config.on_attack, attack);
+        }
+        enforced
+    }
+
+    fn enforce(&self, settings: &Settings) -> Result<()> {
+        let failed = |why: String| anyhow!("the automatic rules are not in force: {why}");
+        let rules = self.detector.rules(&settings.policy).map_err(failed)?;
+        if rules == settings.policy.automatic() {
+            return Ok(());
+        }
+        let edit = |old: &Settings| Ok(Settings { policy: old.policy.with_automatic(rules), ..old.clone() });
+        self.enforcer.call(|enforcer| enforcer.edit(edit))?.map(drop).map_err(|error| failed(format!("{error:#}")))
+    }
+
+    fn baseline_to_store(&self, threshold: f64) -> Arc<Baseline> {
+        let (stored, now) = (&self.view.baseline, self.detector.baseline());
+        let learnt = (now.seconds() - stored.seconds()).abs();
+        let has_changed = || (now.total() - stored.total()).abs() > (stored.total() / 4.0).max(threshold / 100.0);
+        // While little is known, each second adds much.
+        let is_due = learnt > STORED_EVERY[1].min(stored.seconds()) && !now.is_empty();
+        if learnt >= STORED_EVERY[0] && (is_due || has_changed()) { now.clone().into() } else { stored.clone() }
+    }
+}
+
+impl Worker for Attacks {
+    const NAME: &str = "attacks";
+    const TICK: Duration = detection::TICK;
+    type View = View;
+
+    fn tick(&mut self) {
+        let watched = self.watch();
+        self.complaint.note(watched);
+    }
+
+    fn view(&self) -> Arc<View> {
+        self.view.clone()
+    }
+}

@@ -1,0 +1,211 @@
+//! A sampled packet, and the samples of a stretch of time.
+
+use std::net::IpAddr;
+
+use ratelimit_common::{
+    Reason,
+    flows::{Flow, FlowKeying},
+    packet::{ACK, Fragment, ICMP, ICMPV6, RST, SYN, TCP, UDP},
+    sample::Sample,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::units::Prefix;
+
+/// A longer packet counts towards the threshold as its size divided by this.
+const PACKET_BYTES: f64 = 1250.0;
+pub const DNS_PORT: u16 = 53;
+
+/// Every packet is of one class, and a pattern never spans two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Class {
+    Syn,
+    /// TCP with ACK.
+    Ack,
+    /// TCP with neither.
+    OtherTcp,
+    /// Any protocol but TCP.
+    Protocol(u8),
+    /// Later fragments of this protocol, whose first did not pass.
+    Orphans(u8),
+}
+
+impl Class {
+    pub const UDP: Self = Self::Protocol(UDP as u8);
+
+    pub fn protocol(self) -> u8 {
+        match self {
+            Self::Syn | Self::Ack | Self::OtherTcp => TCP as u8,
+            Self::Protocol(number) | Self::Orphans(number) => number,
+        }
+    }
+
+    pub fn has_ports(self) -> bool {
+        matches!(self, Self::Syn | Self::Ack | Self::OtherTcp | Self::UDP)
+    }
+
+    pub fn is_icmp(self) -> bool {
+        matches!(self, Self::Protocol(number) if matches!(number.into(), ICMP | ICMPV6))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Stranger,
+    /// A stranger that no automatic rule limits: a tunnel's packet, or one that a rule with `action = "pass"` took.
+    Spared,
+    /// A client's answer to its challenge.
+    Answer,
+    /// Exempt, allowed, outbound or established.
+    Known,
+}
+
+/// The fields that are not skipped are part of a stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Observation {
+    /// How many it stands for.
+    pub packets: f64,
+    pub class: Class,
+    pub from: IpAddr,
+    pub to: IpAddr,
+    pub source_port: u16,
+    pub port: u16,
+    pub length: u32,
+    pub ttl: u8,
+    pub tcp_flags: u8,
+    pub icmp_type: u8,
+    pub is_fragment: bool,
+    /// Zeros where the payload has ended.
+    pub first_bytes: [u8; 8],
+    pub payload_length: u32,
+    #[serde(skip)]
+    pub standing: Standing,
+    #[serde(skip)]
+    pub is_dropped: bool,
+    /// Its flow's key, if this host has lately sent something in that flow.
+    #[serde(skip)]
+    pub answered: Option<u64>,
+}
+
+impl Observation {
+    pub fn of(sample: &Sample, keying: &FlowKeying) -> Self {
+        let packet = sample.packet();
+        let class = match (packet.protocol, packet.tcp_flags & (SYN | ACK)) {
+            _ if packet.fragment == Fragment::Later => Class::Orphans(sample.protocol),
+            (TCP, SYN) => Class::Syn,
+            (TCP, 0) => Class::OtherTcp,
+            (TCP, _) => Class::Ack,
+            _ => Class::Protocol(sample.protocol),
+        };
+        let standing = match sample.is_strangers() {
+            true if sample.reason == Reason::PassAction as u8 => Standing::Spared,
+            true => Standing::Stranger,
+            false if sample.reason == Reason::Challenged as u8 && packet.tcp_flags & RST != 0 => Standing::Answer,
+            false => Standing::Known,
+        };
+        Self {
+            packets: sample.weight.into(),
+            class,
+            from: packet.source.to_ip(packet.family),
+            to: packet.destination.to_ip(packet.family),
+            source_port: sample.source_port,
+            port: sample.port,
+            length: sample.length,
+            ttl: sample.ttl,
+            tcp_flags: sample.tcp_flags,
+            icmp_type: (sample.icmp >> 8) as u8,
+            is_fragment: packet.fragment != Fragment::Whole,
+            first_bytes: sample.first_bytes.to_be_bytes(),
+            payload_length: sample.payload_length,
+            standing,
+            is_dropped: sample.is_dropped(),
+            answered: sample.is_answered().then(|| keying.key(Flow::arriving(&packet)).0),
+        }
+    }
+
+    /// What it counts for against the threshold.
+    pub fn load(&self) -> f64 {
+        self.packets * (f64::from(self.length) / PACKET_BYTES).max(1.0)
+    }
+
+    /// The IPv4 address or IPv6 /64 that it came from.
+    pub fn source(&self) -> Prefix {
+        Prefix::new(self.from, if self.from.is_ipv4() { 32 } else { 64 })
+    }
+
+    /// Whether it begins as a DNS query does: no response, a standard query, one question and no answer.
+    pub fn is_query(&self) -> bool {
+        self.class == Class::UDP
+            && self.port == DNS_PORT
+            && matches!(self.first_bytes, [_, _, flags, _, 0, 1, 0, 0] if flags >> 3 == 0)
+    }
+}
+
+pub fn load<'a>(observations: impl IntoIterator<Item = &'a Observation>) -> f64 {
+    observations.into_iter().map(Observation::load).sum()
+}
+
+pub fn packets<'a>(observations: impl IntoIterator<Item = &'a Observation>) -> f64 {
+    observations.into_iter().map(|each| each.packets).sum()
+}
+
+/// The part of their packets, from 0 to 1, that pass a test.
+pub fn share(observations: &[&Observation], test: impl Fn(&Observation) -> bool) -> f64 {
+    packets(observations.iter().copied().filter(|each| test(each))) / packets(observations.iter().copied()).max(1e-9)
+}
+
+/// The observations that have each value, in the values' order.
+pub fn group<'a, Value: Ord + Copy>(
+    observations: impl IntoIterator<Item = &'a Observation>,
+    value: impl Fn(&Observation) -> Option<Value>,
+) -> Vec<(Value, Vec<&'a Observation>)> {
+    let mut pairs = Vec::from_iter(observations.into_iter().filter_map(|each| Some((value(each)?, each))));
+    pairs.sort_by_key(|pair| pair.0);
+    pairs.chunk_by(|a, b| a.0 == b.0).map(|run| (run[0].0, run.iter().map(|pair| pair.1).collect())).collect()
+}
+
+/// How many sources sent them, by the Chao1 estimate: the more that were sampled only once, the more were missed.
+pub fn sources(observations: &[&Observation]) -> u64 {
+    let seen = group(observations.iter().copied(), |each| Some(each.source()));
+    let sampled = |times: usize| seen.iter().filter(|(_, samples)| samples.len() == times).count() as f64;
+    let missed = sampled(1) * (sampled(1) - 1.0).max(0.0) / (2.0 * (sampled(2) + 1.0));
+    let unsampled = (packets(observations.iter().copied()) - observations.len() as f64).max(0.0);
+    seen.len() as u64 + missed.min(unsampled) as u64
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
+    pub seconds: f64,
+    pub observations: Vec<Observation>,
+}
+
+impl Stretch {
+    /// Takes in a later one. It keeps between `room` and twice as many observations.
+    pub fn extend(&mut self, later: &Self, room: usize) {
+        self.seconds += later.seconds;
+        self.observations.extend(&later.observations);
+        if self.observations.len() > 2 * room {
+            self.thin(room);
+        }
+    }
+
+    /// Leaves at most `room` observations, which stand for as many packets as all did.
+    pub fn thin(&mut self, room: usize) {
+        if self.observations.len() <= room {
+            return;
+        }
+        let least = packets(&self.observations) / room as f64;
+        let mut owed = least / 2.0;
+        self.observations.retain_mut(|each| {
+            if each.packets >= least {
+                return true;
+            }
+            owed += std::mem::replace(&mut each.packets, least);
+            let is_kept = owed >= least;
+            owed %= least;
+            is_kept
+        });
+    }
+}

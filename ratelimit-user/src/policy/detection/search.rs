@@ -1,0 +1,150 @@
+//! Looks for the signature of a flood among strangers' packets that no known attack explains.
+
+use super::{
+    baseline::Baseline,
+    observation::{Class, Observation, group, load, share, sources},
+    signature::{FIELDS, Key, SERVICE, Signature},
+    tunnels::FEW_SOURCES,
+};
+
+/// A flood is this many times what is usual.
+pub const SURGE: f64 = 3.0;
+/// A trait is what less than this part of a service's usual traffic has.
+const RARE: f64 = 0.01;
+/// Beside another attack, a flood that cannot be real clients counts from this part of the threshold on.
+const BESIDE_ANOTHER: f64 = 0.1;
+/// A key that fewer of a service's packets share is chance.
+const LEAST_SHARE: f64 = 0.12;
+const LEAST_SAMPLES: usize = 8;
+
+/// How well a signature tells a flood from real clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    /// Real clients lose nothing by a tight budget: they do not send this, or can prove themselves.
+    Sure,
+    /// It has a trait, as far as can be told without knowing the service's usual traffic.
+    Likely,
+    /// Real clients' packets match it too.
+    Loose,
+}
+
+pub struct Search<'a> {
+    pub baseline: &'a Baseline,
+    /// The load a second that makes an attack.
+    pub threshold: f64,
+    pub is_under_attack: bool,
+    pub can_challenge: bool,
+    pub has_flows: bool,
+    /// What the samples span.
+    pub seconds: f64,
+}
+
+struct Candidate {
+    signature: Signature,
+    fit: Fit,
+    /// Its load a second above the usual.
+    excess: f64,
+}
+
+impl Search<'_> {
+    pub fn rate(&self, observations: &[&Observation]) -> f64 {
+        load(observations.iter().copied()) / self.seconds
+    }
+
+    fn floor(&self, fit: Fit) -> f64 {
+        self.threshold * if self.is_under_attack && fit == Fit::Sure { BESIDE_ANOTHER } else { 1.0 }
+    }
+
+    /// Whether this load a second is a flood.
+    pub fn is_flood(&self, signature: &Signature, fit: Fit, rate: f64) -> bool {
+        rate > self.floor(fit) && rate > SURGE * self.baseline.usual(signature)
+    }
+
+    /// `own` are samples that match it.
+    pub fn fit(&self, signature: &Signature, own: &[&Observation]) -> Fit {
+        match signature.class {
+            Class::Syn if self.can_challenge => return Fit::Sure,
+            Class::Syn | Class::UDP => {}
+            Class::Ack | Class::OtherTcp | Class::Protocol(_) | Class::Orphans(_) => return Fit::Sure,
+        }
+        let target = signature.target();
+        if *signature == target || self.baseline.usual(signature) > RARE * self.baseline.usual(&target) {
+            return Fit::Loose;
+        }
+        // Clients do not all send from one port and go unanswered.
+        let is_reflection = || signature.has_source_port() && share(own, |each| each.answered.is_some()) < 0.5;
+        if self.baseline.knows(&target).is_some() || is_reflection() {
+            Fit::Sure
+        } else if signature.keys().any(Key::is_telling) {
+            Fit::Likely
+        } else {
+            Fit::Loose
+        }
+    }
+
+    /// The largest flood among samples of one class. One with a trait comes before any without.
+    pub fn find(&self, class: Class, rest: &[&Observation]) -> Option<(Signature, Fit)> {
+        if self.rate(rest) <= self.floor(Fit::Sure) {
+            return None;
+        }
+        let whole = Signature::of(class);
+        let services = self.shared_keys(rest, SERVICE, 0.0).into_iter().map(|key| whole.with(key));
+        let targets = Vec::from_iter(services.chain([whole.clone()]));
+        let seeds = targets.iter().flat_map(|target| self.seeds(target, &target.select(rest)));
+        let mut candidates = Vec::from_iter(seeds.filter_map(|seed| self.candidate(&seed, rest)));
+        if candidates.iter().any(|each| each.fit != Fit::Loose) {
+            candidates.retain(|each| each.fit != Fit::Loose);
+        }
+        // One port is named even if some of the flood goes elsewhere: the other ports' clients are then left alone.
+        let worth = |each: &Candidate| match each.fit {
+            _ if !each.signature.keys().any(|key| matches!(key, Key::Port(_) | Key::IcmpType(_))) => each.excess,
+            Fit::Sure | Fit::Likely => each.excess / 0.95,
+            Fit::Loose => each.excess / 0.7,
+        };
+        candidates.into_iter().rev().max_by(|a, b| worth(a).total_cmp(&worth(b))).map(|best| (best.signature, best.fit))
+    }
+
+    /// The values of a field that at least this part of the load has, and enough of it to be a flood.
+    fn shared_keys(&self, own: &[&Observation], field: fn(&Observation) -> Option<Key>, part: f64) -> Vec<Key> {
+        let least = (part * self.rate(own)).max(self.floor(Fit::Sure));
+        let mut shared = group(own.iter().copied(), field);
+        shared.retain(|(_, same)| same.len() >= LEAST_SAMPLES && self.rate(same) > least);
+        shared.sort_by(|a, b| self.rate(&b.1).total_cmp(&self.rate(&a.1)));
+        shared.into_iter().take((1.0 / LEAST_SHARE) as usize).map(|(key, _)| key).collect()
+    }
+
+    /// The target itself, and with each key that may be a flood's trait.
+    fn seeds(&self, target: &Signature, own: &[&Observation]) -> Vec<Signature> {
+        let keys = FIELDS.into_iter().flat_map(|field| self.shared_keys(own, field, LEAST_SHARE));
+        let traits = keys.chain(self.unusual_lengths(target, own)).filter(|key| !key.is_target());
+        [target.clone()].into_iter().chain(traits.map(|key| target.with(key))).collect()
+    }
+
+    /// A range that has nearly all of the packets, and lies between two lengths that real clients send.
+    fn unusual_lengths(&self, target: &Signature, own: &[&Observation]) -> Option<Key> {
+        let mut usual = Vec::from_iter(self.baseline.knows(target)?.iter().map(|each| each.length));
+        usual.sort_unstable();
+        let gap = |each: &Observation| usual.binary_search(&each.length).err().filter(|_| !each.is_fragment);
+        let gaps = group(own.iter().copied(), gap);
+        let (_, inside) = gaps.iter().find(|(_, inside)| self.rate(inside) > 0.98 * self.rate(own))?;
+        let lengths = || inside.iter().map(|each| each.length);
+        Some(Key::Length(lengths().min()?, lengths().max()?.min(u16::MAX.into())))
+    }
+
+    fn candidate(&self, seed: &Signature, rest: &[&Observation]) -> Option<Candidate> {
+        let mut signature = seed.narrowed(rest, |_| 1.0);
+        let mut own = signature.select(rest);
+        if self.fit(&signature, &own) == Fit::Likely {
+            // What most of the packets share, and not all, may be all that parts the flood from real clients.
+            signature = signature.narrowed(&own, |key| if key.is_telling() { 0.8 } else { 1.0 });
+            own = signature.select(&own);
+        }
+        let (fit, rate, target) = (self.fit(&signature, &own), self.rate(&own), signature.target());
+        // A service's clients may all change a field at once, as at a new session key, and be no more than before.
+        let has_grown = self.rate(&target.select(rest)) - self.baseline.usual(&target) > rate * (1.0 - 1.0 / SURGE);
+        // Without flows, the connections of guests look like strangers.
+        let is_transfer = || signature.class == Class::Ack && !self.has_flows && sources(&own) < FEW_SOURCES as u64;
+        (own.len() >= LEAST_SAMPLES && self.is_flood(&signature, fit, rate) && has_grown && !is_transfer())
+            .then(|| Candidate { excess: rate - self.baseline.usual(&signature), signature, fit })
+    }
+}

@@ -1,0 +1,99 @@
+//! Samples a capture's packets and looks for attacks in them, as the program and the daemon do.
+
+use bytemuck::Zeroable;
+use ratelimit_common::{
+    Host, Now, Reason, Verdict, layout::NO_RULE_SLOT, packet::Packet, sample::Sample, tally::Tally,
+};
+
+use super::{clock::START, options::Options};
+use crate::policy::{
+    Policy,
+    detection::{Attack, Detector, Observation, Stretch, TICK, Terms, Time, Traffic},
+    model::Model,
+};
+
+/// Samples that describe the whole capture.
+const ROOM: usize = 8192;
+const TICK_NS: u64 = TICK.as_nanos() as u64;
+
+/// A packet that is to be sampled once it has its verdict.
+#[derive(Clone, Copy)]
+pub struct Pick {
+    pub weight: u32,
+    pub first_bytes: u64,
+}
+
+pub struct Watch<'a> {
+    terms: Terms<'a>,
+    detector: Detector,
+    /// Only its sampler is used.
+    tally: Box<Tally>,
+    ticked: u64,
+    /// Unix time at the capture's start, in nanoseconds.
+    pub epoch: u64,
+    unread: Vec<Observation>,
+    all: Stretch,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(policy: &'a Policy, options: &Options) -> Self {
+        Self {
+            terms: Terms {
+                policy,
+                can_challenge: true,
+                are_challenges_lost: false,
+                has_flows: policy.wants_flows() && !options.local.is_empty(),
+            },
+            detector: Detector::default(),
+            tally: Tally::zeroed().into(),
+            ticked: START,
+            epoch: 0,
+            unread: Vec::new(),
+            all: Stretch::default(),
+        }
+    }
+
+    /// How many packets the one that arrives now stands for, if it is to be sampled.
+    pub fn weight(&mut self, now: u64) -> Option<u32> {
+        let (verdict, now) = (Verdict::new(Reason::NoRule, NO_RULE_SLOT, false), Now { earliest: now });
+        self.tally.add(verdict, 0, now).then(|| self.tally.take_sample(verdict.reason, now))
+    }
+
+    pub fn sample(&mut self, model: &Model, packet: &Packet, verdict: Verdict, pick: Pick) {
+        let now = Now::of_last_tick(model);
+        let is_strangers = Sample::is_of_a_stranger(model, packet, verdict.reason, now);
+        let mut sample = Sample::of(model, packet, verdict, pick.weight, is_strangers, now);
+        sample.first_bytes = pick.first_bytes;
+        self.unread.push(Observation::of(&sample, &model.config().flow_keying));
+    }
+
+    /// Lets time pass. Returns the detector if it has looked meanwhile.
+    pub fn advance(&mut self, model: &Model, now: u64) -> Option<&Detector> {
+        if now < self.ticked + TICK_NS {
+            return None;
+        }
+        self.tick(self.ticked + TICK_NS);
+        // However long a silence is, it is one tick.
+        if now >= self.ticked + TICK_NS {
+            self.tick(now - (now - self.ticked) % TICK_NS);
+        }
+        self.detector.inform(model.controls(), now);
+        Some(&self.detector)
+    }
+
+    fn tick(&mut self, now: u64) {
+        let seconds = (now - std::mem::replace(&mut self.ticked, now)) as f64 / 1e9;
+        let samples = Stretch { seconds, observations: std::mem::take(&mut self.unread) };
+        self.all.extend(&samples, ROOM);
+        let unix_seconds = self.epoch.saturating_add(now - START) / 1_000_000_000;
+        self.detector.tick(samples, &self.terms, Time { monotonic: now, unix_seconds });
+    }
+
+    /// `now` is the capture's end.
+    pub fn finish(mut self, now: u64) -> (Vec<Traffic>, Vec<Attack>) {
+        self.tick(now.max(self.ticked));
+        self.detector.name_the_unnamed();
+        self.tick(self.ticked);
+        (self.detector.traffic_in(&self.all), self.detector.attacks())
+    }
+}
