@@ -15,6 +15,7 @@ mod sandbox;
 pub mod simulated;
 pub mod tcp;
 pub mod tracer;
+pub mod trial;
 pub mod web;
 
 use std::time::{Duration, Instant};

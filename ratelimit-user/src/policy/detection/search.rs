@@ -62,18 +62,23 @@ impl Search<'_> {
 
     /// `own` are samples that match it.
     pub fn fit(&self, signature: &Signature, own: &[&Observation]) -> Fit {
+        // One sender's stream may be wanted though it is never answered, as logs and video are.
+        let are_many = || sources(own) >= FEW_SOURCES as u64;
         match signature.class {
             Class::Syn if self.can_challenge => return Fit::Sure,
             Class::Syn | Class::UDP => {}
+            Class::Protocol(_) if !signature.class.is_icmp() && !are_many() => return Fit::Likely,
             Class::Ack | Class::OtherTcp | Class::Protocol(_) | Class::Orphans(_) => return Fit::Sure,
         }
         let target = signature.target();
-        if *signature == target || self.baseline.usual(signature) > RARE * self.baseline.usual(&target) {
-            return Fit::Loose;
-        }
         // Clients do not all send from one port and go unanswered.
-        let is_reflection = || signature.has_source_port() && share(own, |each| each.answered.is_some()) < 0.5;
-        if self.baseline.knows(&target).is_some() || is_reflection() {
+        let is_reflection =
+            || signature.has_source_port() && share(own, |each| each.answered.is_some()) < 0.5 && are_many();
+        let is_usual = *signature == target || self.baseline.usual(signature) > RARE * self.baseline.usual(&target);
+        // Nor to all ports, so a reflection that began gently is not taken for a service's traffic.
+        if is_usual && (signature.has_kind_of(Key::Port(0)) || !is_reflection()) {
+            Fit::Loose
+        } else if self.baseline.knows(&target).is_some() || is_reflection() {
             Fit::Sure
         } else if signature.keys().any(Key::is_telling) {
             Fit::Likely

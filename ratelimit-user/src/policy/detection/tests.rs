@@ -159,6 +159,21 @@ fn a_flood_with_a_trait_gets_a_tight_budget_and_any_other_the_threshold() {
 }
 
 #[test]
+fn a_reflection_that_begins_gently_is_held_to_what_it_began_with() {
+    let mut bench = Bench::new();
+    bench.run(10.0, &[(300.0, &client)]).run(4.0, &[(1000.0, &reflected(123))]).run(2.0, &[(30e3, &reflected(123))]);
+    let rules = bench.detector.rules(&bench.policy).unwrap();
+    assert!(rules.len() == 1 && rules[0].budgets().total_rate.unwrap().each_second() < 500.0, "{:?}", bench.rules());
+}
+
+#[test]
+fn one_senders_stream_is_not_cut_for_a_flood_beside_it() {
+    let logs = |random| Observation { from: [203, 0, 113, 9].into(), source_port: 40_000, port: 514, ..junk(random) };
+    let tunnel = |random| Observation { class: Class::Protocol(47), ..logs(random) };
+    assert_eq!(Bench::new().run(4.0, &[(30e3, &syn), (4000.0, &logs), (4000.0, &tunnel)]).events.len(), 1);
+}
+
+#[test]
 fn an_imitation_has_no_trait() {
     let mut bench = Bench::new();
     let imitation = |random| Observation { from: junk(random).from, length: 100, ..client(random) };

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: prints the tables of docs/performance.md.
 
+mod auto;
 mod challenges;
 mod collateral;
 mod daemon;
@@ -14,11 +15,12 @@ mod stores;
 
 use std::process::ExitCode;
 
-const SECTIONS: [(&str, fn()); 10] = [
+const SECTIONS: [(&str, fn()); 11] = [
     ("packets", packets::run),
     ("netfilter", netfilter::run),
     ("challenges", challenges::run),
     ("collateral", collateral::run),
+    ("auto", auto::run),
     ("footprint", footprint::run),
     ("daemon", daemon::run),
     ("replay", replay::run),

@@ -1,0 +1,123 @@
+//! What the operator is told: `top`, `attacks`, the log, the metrics, `on_attack` and `replay`.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use ratelimit_tests::{
+    Sandbox, eventually,
+    frames::from,
+    http_get,
+    internet::Family,
+    run, sh,
+    trial::{Kind, attacks, await_attacks},
+};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{RATE, scene, start};
+
+const NTP: &str = "UDP from port 123 to 192.0.2.2, 468 bytes, TTL 64, beginning 0000000000000000";
+
+fn script(host: &Sandbox, text: &str) -> String {
+    let path = host.write("hook", format!("#!/bin/sh\n{text}\n"));
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+    path
+}
+
+#[test]
+fn a_flood_that_passes_is_shown_everywhere_and_remembered_after_a_crash() {
+    let scene = scene(Family::V4);
+    let (calls, hook) = (scene.host.path("calls"), script(&scene.host, "echo \"$2 $(cat)\" >>$1; exec sleep 5"));
+    let config = scene.host.write("config.toml", format!("on_attack = [{hook:?}, {calls:?}, \"$(id); x\"]"));
+    let mut daemon = start(&format!("--rate 1k/s --config {config}"));
+    assert!(daemon.run("attacks").ok().starts_with("no attacks"));
+    let _heavy = scene.internet.flood(200, |_| from("10.9.9.9").udp(9));
+    let flood = scene.flood(Kind::Ntp, RATE);
+
+    let attack = await_attacks(&daemon, 1).remove(0);
+    assert_eq!((&attack["match"]["source_ports"], &attack["match"]["length"]), (&json!([123]), &json!([468])));
+    assert_eq!(
+        (&attack["active"], &attack["ended_at"], &attack["mitigation"]),
+        (&true.into(), &Value::Null, &"none".into())
+    );
+    daemon.process.await_log(&format!("attack 1 started: {NTP}; "));
+    let text = daemon.run("attacks").ok();
+    assert!(text.contains("sudo ratelimit-user rule add attack-1 protocol=udp source_ports=123 "), "{text}");
+    assert!(daemon.run("status").ok().contains("1 ACTIVE"));
+    let metrics = http_get("127.0.0.1:9715", "/metrics");
+    for line in ["ratelimit_attacks_active 1", "ratelimit_attacks_unmitigated 1", "ratelimit_attacks_total 1"] {
+        assert!(metrics.contains(&format!("\n{line}\n")), "{metrics}");
+    }
+    eventually("top shows it", || {
+        let top = daemon.run("top --json").json();
+        let (first, near) =
+            (&top["traffic"][0], |value: &Value, to: f64| (value.as_f64().unwrap_or(0.0) / to - 1.0).abs() < 0.1);
+        first["match"] == attack["match"]
+            && near(&first["share"], 0.94)
+            && near(&first["packets_per_second"], RATE.into())
+            && top["attacks"][0]["id"] == 1
+            && top["senders"][0]["source"] == "10.9.9.9"
+    });
+    let top = daemon.run("top").ok();
+    assert!(top.contains(&format!("% {NTP}, about ")) && top.contains(" sources, passing\n"), "{top}");
+
+    eventually("the hook has run", || fs::read_to_string(&calls).is_ok_and(|text| text.ends_with('\n')));
+    let call: Value =
+        serde_json::from_str(fs::read_to_string(&calls).unwrap().strip_prefix("$(id); x ").unwrap()).unwrap();
+    assert_eq!((&call["id"], &call["command"]), (&attack["id"], &attack["command"]));
+
+    eventually("it is stored", || sh("cat /var/lib/ratelimit/default.attacks.json || true").contains("attack-1"));
+    drop(flood);
+    daemon.process.stop(Signal::KILL);
+    let daemon = start("--rate 1k/s");
+    assert_eq!((&attacks(&daemon)[0]["active"], &attacks(&daemon)[0]["command"]), (&false.into(), &attack["command"]));
+    let _next = scene.flood(Kind::Ping, RATE);
+    eventually("the next attack has the next id", || attacks(&daemon)[0]["id"] == 2);
+}
+
+#[test]
+fn damaged_files_and_a_hook_that_cannot_run_cost_only_a_warning() {
+    let scene = scene(Family::V4);
+    sh(
+        "cd /var/lib; mkdir -p ratelimit; echo '{\"version\":1,\"content\":[{' | tee ratelimit/default.attacks.json >ratelimit/default.baseline.json",
+    );
+    let daemon = start(&format!("--auto --config {}", scene.host.write("config.toml", "on_attack = [\"/nowhere\"]")));
+    let _flood = scene.flood(Kind::Gre, RATE);
+    assert_eq!(await_attacks(&daemon, 1)[0]["mitigation"], "limit");
+    for words in
+        ["past attacks is lost", "learnt anew", "on_attack failed for attack 1: \"/nowhere\" cannot be started"]
+    {
+        daemon.process.await_log(words);
+    }
+}
+
+/// 30,000 frames a second, as pcap.
+fn capture(frame: impl Fn(u64) -> Vec<u8>, seconds: u64) -> Vec<u8> {
+    let mut file = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 65535, 1_u32].map(u32::to_le_bytes).concat();
+    for n in 0..30_000 * seconds {
+        let (frame, micros) = (frame(n), n * 100 / 3);
+        let kept = frame.len().min(80);
+        let header = [1_767_225_600 + micros / 1_000_000, micros % 1_000_000, kept as u64, frame.len() as u64];
+        file.extend(header.map(|field| (field as u32).to_le_bytes()).concat());
+        file.extend(&frame[..kept]);
+    }
+    file
+}
+
+#[test]
+fn replay_finds_the_same_attack_and_shows_what_auto_would_have_done() {
+    let host = Sandbox::enter();
+    let path = host.write("flood.pcap", capture(|n| Kind::Ntp.frame(Family::V4, n), 3));
+    let report = run(&format!("replay {path} --rate 100/s --json")).json();
+    let [attack] = &report["attacks"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert_eq!((&attack["description"], &attack["mitigation"]), (&NTP.into(), &"none".into()));
+    assert_eq!((&attack["started_at"], &report["traffic"][0]["match"]), (&1_767_225_600.into(), &attack["match"]));
+    assert!((29_000..31_000).contains(&attack["packets_per_second"].as_u64().unwrap()), "{attack}");
+    assert_eq!((&report["traffic"][0]["share"], &report["dropped"]), (&1.0.into(), &0.into()));
+
+    let report = run(&format!("replay {path} --auto --json")).json();
+    assert_eq!((&report["attacks"][0]["mitigation"], &report["rules"][0]["name"]), (&"limit".into(), &"auto-1".into()));
+    // It is named half a second in, and then gets 50 a second after a burst of as many.
+    assert!((15_000..15_200).contains(&report["passed"].as_u64().unwrap()), "{}", report["passed"]);
+    assert_eq!(report["rules"][0]["dropped"], report["dropped"]);
+    assert!(run(&format!("replay {path} --auto")).ok().contains(&format!("attack 1, ACTIVE: {NTP}")));
+}
