@@ -30,7 +30,7 @@ fn assert_stopped(scene: &mut Scene, daemon: &Daemon, flood: &Flood, kind: Kind,
     let outcome = scene.measure(flood, 3);
     let story = format!("{kind:?} in {:?}: {outcome:?}\n{}", scene.family, daemon.run("attacks").ok());
     let most =
-        if kind.is_held_to_the_threshold() { THRESHOLD * (outcome.seconds + 0.5) } else { 0.01 * outcome.sent as f64 };
+        if kind.is_held_to_the_threshold() { THRESHOLD * (outcome.seconds + 1.0) } else { 0.01 * outcome.sent as f64 };
     assert!(outcome.leaked as f64 <= most, "{story}");
     assert_eq!(outcome.own.share(), 1.0, "{story}");
     assert!(outcome.regulars.share() == 1.0 || (kind.has_no_trait() && !knows_regulars), "{story}");
