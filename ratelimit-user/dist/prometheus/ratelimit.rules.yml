@@ -19,12 +19,27 @@ groups:
           description: "The interface is gone, or could not be attached again. The daemon's log says which."
 
       - alert: RatelimitSharedBudgetExhausted
-        expr: sum without (iface, verdict) (rate(ratelimit_packets_total{verdict="drop", reason="total_limit"}[5m])) > 0
+        expr: sum without (iface, verdict) (rate(ratelimit_packets_total{verdict="drop", reason="total_limit", rule!~"auto-[0-9]+"}[5m])) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Rule {{ $labels.rule }} on {{ $labels.instance }} is at its total_rate"
           description: "Sources within their own limit lose {{ $value | humanize }} packets a second."
+
+      - alert: RatelimitUnderAttack
+        expr: ratelimit_attacks_active > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is under attack"
+          description: "`ratelimit-user attacks` names each flood, and says what is done about it."
+
+      - alert: RatelimitAttackGetsThrough
+        expr: ratelimit_attacks_unmitigated > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No rule holds back a flood on {{ $labels.instance }}"
+          description: "`ratelimit-user attacks` shows the command that stops it."
 
       - alert: RatelimitDropping
         expr: sum without (iface, rule, verdict, reason) (rate(ratelimit_packets_total{verdict="drop"}[5m])) > 1000

@@ -12,7 +12,7 @@ pub struct Status {
     pub auto: bool,
     pub threshold: Rate,
     pub active: u64,
-    /// Of the active ones, those that no automatic rule holds back.
+    /// Of the active ones, those that no rule holds back.
     pub unmitigated: u64,
     /// Since the daemon started.
     pub total: u64,
@@ -21,7 +21,9 @@ pub struct Status {
 impl Status {
     pub fn new(config: &Config, attacks: &[Attack], total: u64) -> Self {
         let active = || attacks.iter().filter(|attack| attack.active);
-        let unmitigated = active().filter(|attack| config.process.dry_run || !attack.is_mitigated()).count() as u64;
+        let is_unruled = |attack: &&Attack| config.process.dry_run || !attack.is_mitigated();
+        let gets_through = |attack: &&Attack| 2 * attack.passing_per_second > attack.packets_per_second;
+        let unmitigated = active().filter(is_unruled).filter(gets_through).count() as u64;
         Self {
             auto: config.auto,
             threshold: config.attack_threshold,
@@ -40,7 +42,7 @@ impl Status {
 
     pub fn metrics(&self, out: &mut Families) -> fmt::Result {
         out.gauge("attacks_active", "Attacks that are running.", self.active)?;
-        out.gauge("attacks_unmitigated", "Running attacks that no automatic rule holds back.", self.unmitigated)?;
+        out.gauge("attacks_unmitigated", "Running attacks that no rule holds back.", self.unmitigated)?;
         out.counter("attacks", "Attacks that have started.", self.total)
     }
 }

@@ -38,6 +38,7 @@ pub fn in_words(attack: &Attack, dry_run: bool, instance: &Instance) -> String {
         Some(format!("attack {}, {state}: {}", attack.id, attack.description)),
         Some(format!("  when      from {start}, for {length}")),
         Some(format!("  peak      {}", attack.size_in_words())),
+        attack.active.then(|| format!("  now       {} packets/s get through", attack.passing_per_second)),
         place.map(|place| format!("  mostly    {place}")),
         Some(format!("  response  {}", attack.response(dry_run))),
         Some(format!("  command   sudo {}", instance.command(&attack.command_line()).trim_matches('`'))),

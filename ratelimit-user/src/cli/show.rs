@@ -37,7 +37,9 @@ pub fn status(status: &Snapshot) -> Vec<String> {
     }
     let mut defence: String = match (status.defence.new_sources, status.defence.active) {
         (None, _) => "off".into(),
-        (Some(rate), true) => format!("ACTIVE: new sources are over their budget of {rate}, or too many for the table"),
+        (Some(rate), true) => {
+            format!("ACTIVE: there are many new sources, and what they send beyond {rate} is dropped")
+        }
         (Some(rate), false) => format!("standing by; new sources may send {rate}"),
     };
     defence.extend(status.defence.overridden.as_ref().map(|set| format!(" ({set})")));

@@ -36,13 +36,19 @@ impl Summary {
 
     fn update(&mut self, now: Snapshot) {
         let table = format!("the table holds {} of {} sources", now.sources.tracked, now.sources.capacity);
+        let as_new = |snapshot: &Snapshot| -> u64 {
+            snapshot.counters.iter().filter(|each| each.reason == Reason::NewSource).map(|each| each.packets).sum()
+        };
         match (std::mem::replace(&mut self.defending, now.defence.active), now.defence.active, now.defence.new_sources)
         {
-            (false, true, Some(rate)) => {
-                warn!(
-                    "the flood defence is active: new sources are over their budget of {rate}, or too many for the table; {table}"
-                )
-            }
+            (false, true, Some(rate)) if as_new(&now) > as_new(&self.base) => warn!(
+                "the flood defence is active: new sources send over {rate}, and the excess is dropped. Known clients lose \
+                 nothing. If these are real clients, raise --new-sources; {table}"
+            ),
+            (false, true, Some(_)) => warn!(
+                "the flood defence is active: new sources come faster than the table takes them, so they get a bucket only \
+                 when they come back. Nothing is dropped for that. If these are real clients, raise --max-sources; {table}"
+            ),
             (true, false, _) => info!("the flood defence has stood down; {table}"),
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: a server, a client and three kinds of flood, between two namespaces with no way out.
+//! `cargo xtask demo`: a server, a client and four kinds of flood, between two namespaces with no way out.
 
 use std::{
     io::IsTerminal,
@@ -20,11 +20,12 @@ const USAGE: &str = "usage: cargo xtask demo [--for DURATION]    from 4s to 1h; 
 const ECHO_PORT: u16 = 7;
 const STEP: Duration = Duration::from_millis(10);
 
-/// The budget for new sources is far below its default, so that a gentle flood exhausts it.
+/// The threshold is below its default, so that a gentle flood is an attack.
 const CONFIG: &str = r#"
 interfaces = ["d1"]
 metrics = "off"
-new_sources = "500/s"
+auto = true
+attack_threshold = "3k/s"
 
 [[rule]]
 name = "ssh"
@@ -82,8 +83,8 @@ fn main() -> ExitCode {
     let mut daemon = Daemon::start(&format!("--config {config} --for {}s", length.as_secs() + 30));
     println!(
         "A server and its visitors, in two network namespaces with no link to this host's network, for {}.\n\
-         {} is a client that keeps to the limit. Two heavy senders join it, then one that hammers SSH, then a flood \
-         from forged addresses.\n",
+         {} is a client that keeps to the limit. Two heavy senders join it, then one that hammers SSH, then NTP \
+         reflection from thousands of addresses, which no rule describes.\n",
         Period(length),
         peer.address()
     );
@@ -104,9 +105,10 @@ fn main() -> ExitCode {
         client.join().unwrap()
     });
 
-    let top = daemon.run("top").ok();
+    let (top, attacks) = (daemon.run("top").ok(), daemon.run("attacks").ok());
     daemon.process.stop(Signal::INT);
     print_summary(&daemon.process, &top);
+    println!("{attacks}");
     println!("The client got {answered} answers to {asked} requests.");
     ExitCode::SUCCESS
 }
@@ -165,12 +167,17 @@ fn flood(show: &Show, peer: &Peer) {
         (from([203, 0, 113, 66].into()).payload(500).udp(9), from([198, 51, 100, 23].into()).syn(22));
     let ipv6 = UdpSocket::bind("[::]:0").unwrap();
     let mut rng = ratelimit_tests::rng();
+    let mut reflect =
+        |_| from([10, rng.u8(..), rng.u8(..), rng.u8(..)].into()).port(123).payload(440).udp(rng.u16(1024..));
+    let reflected = Vec::from_iter((0..5000).map(&mut reflect));
     thread::scope(|scope| {
-        scope.spawn(|| show.play(0.1, || send(&heavy, 60)));
-        scope.spawn(|| show.play(0.2, || (0..20).for_each(|_| _ = ipv6.send_to(&[0; 200], (peer.server_v6(), 9)))));
+        scope.spawn(|| show.play(0.1, || send(&heavy, 10)));
+        scope.spawn(|| show.play(0.2, || (0..5).for_each(|_| _ = ipv6.send_to(&[0; 200], (peer.server_v6(), 9)))));
         scope.spawn(|| show.play(0.3, || send(&guesser, 1)));
-        show.play(0.45, || {
-            (0..150).for_each(|_| send(&from([10, rng.u8(..), rng.u8(..), rng.u8(..)].into()).udp(9), 1))
+        show.play(0.4, || {
+            for _ in 0..300 {
+                send(&reflected[rng.usize(..reflected.len())], 1);
+            }
         });
     });
 }

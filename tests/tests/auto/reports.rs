@@ -43,6 +43,7 @@ fn a_flood_that_passes_is_shown_everywhere_and_remembered_after_a_crash() {
     let text = daemon.run("attacks").ok();
     assert!(text.contains("sudo ratelimit-user rule add attack-1 protocol=udp source_ports=123 "), "{text}");
     assert!(daemon.run("status").ok().contains("1 ACTIVE"));
+    eventually("it is seen to get through", || daemon.status()["attacks"]["unmitigated"] == 1);
     let metrics = http_get("127.0.0.1:9715", "/metrics");
     for line in ["ratelimit_attacks_active 1", "ratelimit_attacks_unmitigated 1", "ratelimit_attacks_total 1"] {
         assert!(metrics.contains(&format!("\n{line}\n")), "{metrics}");

@@ -14,9 +14,10 @@ fn with_no_terminal_it_ends_by_itself_and_leaves_its_host_alone() {
     let host =
         || sh("ip -o link; ip route show table all; ls -A /run /var/lib /sys/fs/bpf; cat /proc/thread-self/net/dev");
     let before = host();
-    let text = Outcome::of(Command::new(DEMO).args(["--for", "4s"])).ok();
+    let text = Outcome::of(Command::new(DEMO).args(["--for", "6s"])).ok();
     assert_eq!(host(), before);
     assert_says(&text, &["attached to d1", "banned 198.51.100.23", "\n203.0.113.66 ", "detached; totals"]);
+    assert_says(&text, &["ACTIVE: UDP from port 123 to 198.18.1.1, 468 bytes", "limited by rule auto-"]);
     let numbers: Vec<u32> = text.lines().last().unwrap().split(' ').flat_map(str::parse).collect();
     assert!(numbers[0] > 0 && numbers[0] == numbers[1], "{text}");
 
@@ -32,7 +33,7 @@ fn on_a_terminal_it_shows_the_live_view_until_its_time_is_up_or_q() {
     long.await_text(&["d1 (native)", "5/20s"]);
     long.press("q");
     let totals = long.await_text(&["The client got", "exit 0"]);
-    assert!(!totals.contains("flood defence is active"), "{totals}");
+    assert!(totals.contains("no attacks"), "{totals}");
     timed.await_text(&["The client got", "exit 0"]);
     assert!(!timed.is_taken());
 }

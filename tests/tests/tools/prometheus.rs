@@ -18,7 +18,12 @@ const RULES: &str = "prometheus/ratelimit.rules.yml";
 const CONFIG: &str = r#"
     interfaces = ["d0", "d1"]
     new_sources = "1000/s"
-    rule = [{ name = "web", protocol = "tcp", rate = "100/s", total_rate = "1/h" }, { name = "default", rate = "1/h" }]
+    attack_threshold = "150/s"
+    rule = [
+        { name = "open", ports = [81], action = "pass" },
+        { name = "web", protocol = "tcp", rate = "100/s", total_rate = "1/h" },
+        { name = "default", rate = "1/h" },
+    ]
     cluster = { redis = "redis://127.0.0.1:6379" }
     gate = { listen = "127.0.0.1:9716", max_keys = 16, rule = [{ name = "api", key = "header:X-Key", rate = "1/h" }] }
 "#;
@@ -106,6 +111,8 @@ fn every_alert_is_quiet_until_its_cause_and_every_panel_has_data() {
     };
     let mut n = 0;
     raises("RatelimitSharedBudgetExhausted", &mut || _ = program.passed(&from("203.0.113.2").syn(80), 2));
+    raises("RatelimitUnderAttack", &mut || _ = program.passed(&udp("203.0.113.1"), 20));
+    raises("RatelimitAttackGetsThrough", &mut || _ = program.passed(&from("203.0.113.3").syn(81), 20));
     raises("RatelimitDropping", &mut || _ = simulated::passes(program.fd(), &udp("203.0.113.1"), 100_000));
     let flood = Flood::new(program.fd(), "11.0.0.0/8");
     raises("RatelimitFloodDefenceActive", &mut || _ = flood.send(5000));

@@ -131,7 +131,7 @@ pub fn sources(top: &Top) -> List {
     List {
         heading,
         empty: if top.sources.is_empty() && top.traffic.is_empty() {
-            "nothing arrives"
+            "no packet has been refused"
         } else {
             "no source stands out"
         },

@@ -144,9 +144,9 @@ fn title_line(status: &Snapshot) -> Line<'static> {
     let (active, unmitigated) = status.parts.attacks.as_ref().map_or((0, 0), |each| (each.active, each.unmitigated));
     let badges = [
         (status.dry_run, " DRY RUN ".black().on_yellow()),
-        (unmitigated > 0, " ATTACK: run `attacks` ".white().on_red()),
+        (unmitigated > 0, " ATTACK ".white().on_red()),
         (active > unmitigated, " ATTACK HELD BACK ".black().on_yellow()),
-        (status.defence.active, " MANY NEW SOURCES ".black().on_yellow()),
+        (status.defence.active, " FLOOD DEFENCE: many new sources ".black().on_yellow()),
         (detached, " DETACHED ".white().on_red()),
         (status.parts.cluster.as_ref().is_some_and(|cluster| !cluster.connected), " ALONE ".black().on_yellow()),
         (status.reloads.last_error.is_some(), " RELOAD FAILED ".black().on_yellow()),

@@ -27,6 +27,8 @@ pub struct Attack {
     /// Both rates are peaks.
     pub packets_per_second: u64,
     pub bits_per_second: u64,
+    /// The packets a second that get through now.
+    pub passing_per_second: u64,
     /// An estimate.
     pub sources: u64,
     /// What most of its packets share.
@@ -74,7 +76,7 @@ impl Attack {
     }
 
     pub fn end(&mut self) {
-        (self.active, self.ended_at) = (false, Some(self.last_seen_at));
+        (self.active, self.ended_at, self.passing_per_second) = (false, Some(self.last_seen_at), 0);
     }
 
     /// Such as `2026-01-01 02:00:00 UTC`.

@@ -361,6 +361,7 @@ impl Running {
             ended_at: None,
             packets_per_second: 0,
             bits_per_second: 0,
+            passing_per_second: 0,
             sources: 0,
             place: Place::default(),
             keys: Default::default(),
@@ -390,10 +391,12 @@ impl Running {
             let is_own = |each: &&Observation| target.keys().all(|key: Key| key.matches(each));
             self.rate -= search.rate(&Vec::from_iter(answers.iter().copied().filter(is_own)));
         }
+        let each_second = |count: f64| (count / search.seconds) as u64;
+        self.attack.passing_per_second = each_second(packets(samples.iter().copied().filter(|each| !each.is_dropped)));
         if self.last_seen != time.monotonic && !search.is_flood(&self.signature, self.fit, self.rate) {
             return;
         }
-        let (attack, each_second) = (&mut self.attack, |count: f64| (count / search.seconds) as u64);
+        let attack = &mut self.attack;
         let rate = each_second(packets(samples.iter().copied()));
         let bits = each_second(samples.iter().map(|each| each.packets * f64::from(each.length) * 8.0).sum());
         if rate >= attack.packets_per_second / 10 * 9 {
