@@ -117,8 +117,8 @@ fn replay_finds_the_same_attack_and_shows_what_auto_would_have_done() {
 
     let report = run(&format!("replay {path} --auto --json")).json();
     assert_eq!((&report["attacks"][0]["mitigation"], &report["rules"][0]["name"]), (&"limit".into(), &"auto-1".into()));
-    // It is named half a second in, and then gets 50 a second after a burst of as many.
-    assert!((15_000..15_200).contains(&report["passed"].as_u64().unwrap()), "{}", report["passed"]);
+    // It is named three quarters of a second in, and then gets 50 a second after a burst of as many.
+    assert!((22_500..22_700).contains(&report["passed"].as_u64().unwrap()), "{}", report["passed"]);
     assert_eq!(report["rules"][0]["dropped"], report["dropped"]);
     assert!(run(&format!("replay {path} --auto")).ok().contains(&format!("attack 1, ACTIVE: {NTP}")));
 }

@@ -28,7 +28,9 @@ const SECOND: u64 = 1_000_000_000;
 const WINDOW_SECONDS: f64 = 0.9;
 /// Samples count as usual only this much later, by when a flood that began among them has been found.
 const UNPROVEN_SECONDS: f64 = 2.0;
-/// A flood with no trait is named after this long, as its parts may yet show one.
+/// A flood is named a tick after it is found. At first it may be over the threshold only together with real traffic.
+const NAMED_AFTER: u64 = SECOND / 5;
+/// One with no trait is named after this long, as its parts may yet show one.
 const LOOSE_AFTER: u64 = SECOND * 6 / 10;
 /// By then a tunnel that was busy before the daemon started has been answered.
 const TUNNELS_KNOWN_SECONDS: f64 = 2.0;
@@ -78,7 +80,7 @@ pub struct Detector {
     watched_seconds: f64,
     baseline: Baseline,
     tunnels: Tunnels,
-    /// Since when each class has had a flood with no trait and no name.
+    /// Since when each class has had a flood with no name.
     unnamed: Vec<(Class, Standing, u64)>,
     /// In the order of their rules.
     running: Vec<Running>,
@@ -136,7 +138,7 @@ impl Detector {
         ended.into_iter().chain(started).collect()
     }
 
-    /// Makes the next tick wait no longer for a flood to show a trait.
+    /// Makes the next tick name each flood that it finds.
     pub fn name_the_unnamed(&mut self) {
         self.unnamed.iter_mut().for_each(|(.., since)| *since = 0);
     }
@@ -190,7 +192,7 @@ impl Detector {
                     continue;
                 }
                 let since = waiting.iter().find(|(of, ..)| *of == class).map_or(time.monotonic, |(.., since)| *since);
-                if fit == Fit::Loose && time.monotonic < since + LOOSE_AFTER {
+                if time.monotonic < since + if fit == Fit::Loose { LOOSE_AFTER } else { NAMED_AFTER } {
                     self.unnamed.push((class, standing, since));
                 } else {
                     self.name(signature, fit, &samples, standing, search, time);

@@ -100,11 +100,17 @@ impl Search<'_> {
         if candidates.iter().any(|each| each.fit != Fit::Loose) {
             candidates.retain(|each| each.fit != Fit::Loose);
         }
-        // One port is named even if some of the flood goes elsewhere: the other ports' clients are then left alone.
-        let worth = |each: &Candidate| match each.fit {
-            _ if !each.signature.keys().any(|key| matches!(key, Key::Port(_) | Key::IcmpType(_))) => each.excess,
-            Fit::Sure | Fit::Likely => each.excess / 0.95,
-            Fit::Loose => each.excess / 0.7,
+        // A port is named even if some of the flood is at others: their clients are then left alone.
+        let worth = |each: &Candidate| {
+            let has_service = each.signature.keys().any(|key| matches!(key, Key::Port(_) | Key::IcmpType(_)));
+            let has_source_port = each.signature.keys().any(|key| matches!(key, Key::SourcePort(Some(_))));
+            let enough = match each.fit {
+                Fit::Loose if has_service => 0.7,
+                Fit::Sure if has_source_port => 0.7,
+                Fit::Sure | Fit::Likely if has_service => 0.95,
+                Fit::Sure | Fit::Likely | Fit::Loose => 1.0,
+            };
+            each.excess / enough
         };
         candidates.into_iter().rev().max_by(|a, b| worth(a).total_cmp(&worth(b))).map(|best| (best.signature, best.fit))
     }

@@ -210,7 +210,7 @@ fn a_flood_that_moves_from_address_to_address_widens_its_attack() {
 fn the_latest_shape_gets_a_rule_when_there_are_more_shapes_than_rules() {
     let mut bench = Bench::new();
     for port in 2000..2105 {
-        bench.run(0.5, &[(30e3, &reflected(port))]);
+        bench.run(0.75, &[(30e3, &reflected(port))]);
         assert!(bench.rules().last().unwrap().contains(&format!("source_ports={port} ")));
         assert!(bench.rules().len() <= 8);
     }
@@ -229,7 +229,8 @@ fn slow_growth_is_no_attack_and_neither_is_the_same_traffic_after_a_restart() {
     bench.detector = Detector::new(serde_json::from_str(&stored).unwrap(), Vec::new());
     assert_eq!(bench.run(5.0, &[(21e3, &client)]).events, []);
     assert_eq!(bench.run(2.0, &[(90e3, &client)]).events.len(), 1);
-    assert!(bench.rules()[0].contains("total_rate=26"), "{:?}", bench.rules());
+    let rule = &bench.detector.rules(&bench.policy).unwrap()[0];
+    assert!((21e3..27e3).contains(&rule.budgets().total_rate.unwrap().each_second()), "{rule:?}");
 }
 
 #[test]
