@@ -6,8 +6,7 @@ use crate::{
     budgets,
     challenge::{self, Outcome},
     exempt::{self, Origin},
-    flows::{self, FlowKey},
-    fragments,
+    flows, fragments,
     layout::{Features, NO_RULE_SLOT, Rule},
     matching,
     packet::{Fragment, Packet},
@@ -24,30 +23,54 @@ pub fn receive<'a>(host: impl Host<'a>, packet: &mut Packet, now: Now) -> Verdic
     if follows && packet.fragment == Fragment::Later {
         fragments::follow(host, packet, now);
     }
-    let verdict = decide(host, Path::Full, packet, now).unwrap_or(Verdict::new(Reason::NoRule, NO_RULE_SLOT, false));
+    let verdict = screen(host, Path::Full, packet, now).unwrap_or(Verdict::new(Reason::NoRule, NO_RULE_SLOT, false));
+    learn(host, Path::Full, packet, verdict, now);
     if follows && packet.fragment == Fragment::First && !verdict.reason.refuses() {
         fragments::remember(host, packet, verdict.reason == Reason::Outbound, now);
     }
     verdict
 }
 
-/// Decides a packet, and charges whatever it spends. None if the short path gives up: the full one never does.
+/// The short path: decides a packet, charges whatever it spends, and hands the verdict to `finish`. None if it gives up.
 #[inline(always)]
-pub fn decide<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<Verdict> {
-    if !host.features().has(Features::FLOWS.with(Features::REGULARS)) {
-        return screen(host, path, packet, FlowKey(0), now);
+pub fn decide_usual<'a, T>(
+    host: impl Host<'a>,
+    packet: &Packet,
+    now: Now,
+    finish: impl FnOnce(Verdict) -> T,
+) -> Option<T> {
+    let verdict = screen(host, Path::Short, packet, now)?;
+    // The commonest reasons each get a copy of the rest, in which the action and the counter's place are constants.
+    macro_rules! finish {
+        ($reason:expr) => {{
+            let may_be_dry = host.features().has(Features::DRY_RUN.with(Features::DRY_RULES));
+            let verdict = Verdict::new($reason, verdict.slot, may_be_dry && !verdict.drops());
+            learn(host, Path::Short, packet, verdict, now);
+            finish(verdict)
+        }};
     }
-    let flow = flows::key(host, packet);
-    let verdict = screen(host, path, packet, flow, now)?;
-    if !verdict.drops() && verdict.reason != Reason::Outbound && !passed::is_noted(host, packet, flow, now) {
-        host.learn(path, packet, verdict, now);
+    Some(match verdict.reason {
+        Reason::OverLimit => finish!(Reason::OverLimit),
+        Reason::WithinLimit => finish!(Reason::WithinLimit),
+        Reason::NewSource => finish!(Reason::NewSource),
+        Reason::TotalLimit => finish!(Reason::TotalLimit),
+        other => finish!(other),
+    })
+}
+
+#[inline(always)]
+fn learn<'a>(host: impl Host<'a>, path: Path, packet: &Packet, verdict: Verdict, now: Now) {
+    if host.features().has(Features::FLOWS.with(Features::REGULARS))
+        && !verdict.drops()
+        && verdict.reason != Reason::Outbound
+    {
+        passed::record(host, path, packet, verdict, now);
     }
-    Some(verdict)
 }
 
 /// The steps that go before the rules, in the order of docs/packets.md.
 #[inline(always)]
-fn screen<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, now: Now) -> Option<Verdict> {
+fn screen<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<Verdict> {
     let features = host.features();
     let without_rule = |reason| Some(Verdict::new(reason, NO_RULE_SLOT, features.has(Features::DRY_RUN)));
 
@@ -65,12 +88,17 @@ fn screen<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, n
     if class == class::ALLOWED {
         return without_rule(Reason::Allowed);
     }
-    let is_reply = || features.has(Features::SPARE_OUTBOUND) && flows::is_reply(host, path, packet, flow, now);
+    let refusal = if class == class::DENIED { Reason::Denied } else { Reason::Banned };
     match ban::status(host, path, packet, now)? {
         BanStatus::Allowed => return without_rule(Reason::Allowed),
-        status if status != BanStatus::BannedByOperator && is_reply() => return without_rule(Reason::Outbound),
-        _ if class == class::DENIED => return without_rule(Reason::Denied),
-        BanStatus::BannedByOperator | BanStatus::BannedByRule => return without_rule(Reason::Banned),
+        BanStatus::BannedByOperator => return without_rule(refusal),
+        BanStatus::BannedByRule => {
+            return without_rule(if flows::is_spared(host, path, packet, now) { Reason::Outbound } else { refusal });
+        }
+        BanStatus::Ordinary if flows::is_spared(host, path, packet, now) => {
+            return without_rule(Reason::Outbound);
+        }
+        BanStatus::Ordinary if class == class::DENIED => return without_rule(Reason::Denied),
         BanStatus::Ordinary => {}
     }
     if challenge::may_be_answer(host, packet, now) {
@@ -79,30 +107,24 @@ fn screen<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, n
             return without_rule(Reason::Challenged);
         }
     }
-    apply_rules(host, path, packet, matching::candidates(host, packet, class), flow, now)
+    apply_rules(host, path, packet, matching::candidates(host, packet, class), now)
 }
 
 /// The first rule that matches, and then for a stranger the extra ones and an automatic one.
 #[inline(always)]
-fn apply_rules<'a>(
-    host: impl Host<'a>,
-    path: Path,
-    packet: &Packet,
-    candidates: RuleSet,
-    flow: FlowKey,
-    now: Now,
-) -> Option<Verdict> {
+fn apply_rules<'a>(host: impl Host<'a>, path: Path, packet: &Packet, candidates: RuleSet, now: Now) -> Option<Verdict> {
     let features = host.features();
     let first = matching::first_rule(host, path, packet, candidates, now)?;
     let mut extra =
         RuleSet(if features.has(Features::EXTRA_RULES) { host.config().extra_rules } else { [0; 2] }).and(candidates);
-    let mut automatic = features.has(Features::AUTO).then(|| matching::automatic_rule(host, packet, now)).flatten();
+    let mut automatic =
+        features.has(Features::AUTO).then(|| matching::automatic_rule(host, path, packet, now)).flatten();
     // The short path must give up now if at all, as the first rule may charge something.
-    if !extra.is_empty() || automatic.is_some_and(|index| host.rule(index).challenge != 0) {
+    if !extra.is_empty() || automatic.is_some_and(|rule| rule.challenge != 0) {
         path.full()?;
     }
     if !extra.is_empty() || automatic.is_some() {
-        match exempt::origin(host, path, packet, flow, now)? {
+        match exempt::origin(host, path, packet, now)? {
             Origin::Stranger => {}
             Origin::Tunnel => automatic = None,
             Origin::Established => (extra, automatic) = (RuleSet([0; 2]), None),
@@ -140,9 +162,8 @@ fn apply_rules<'a>(
             extra = extra.after(index);
         }
     }
-    if let Some(rule) = automatic.map(|index| host.rule(index)) {
-        let rank = host.rank(packet.client.key(&host.config().client_keying), rule.slot, now).by_tick();
-        let is_served = host.serve(&rule.total, budgets::total(host, rule), rank, 1, now);
+    if let Some(rule) = automatic {
+        let is_served = budgets::take_automatic(host, path, packet, rule, now);
         run.step(host, path, packet, rule, if is_served { Reason::WithinLimit } else { Reason::TotalLimit }, now);
     }
     Some(run.verdict)

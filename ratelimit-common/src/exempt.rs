@@ -6,6 +6,7 @@ use crate::{
     flows::{self, FlowKey},
     layout::{Features, MAX_SSH_PORTS},
     limit::{Bucket, token_bucket},
+    opaque::unfolded,
     packet::{ACK, Fragment, Packet, SYN, TCP, UDP},
 };
 
@@ -30,7 +31,8 @@ pub(crate) fn is_candidate<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
         // One comparison, which takes in the DHCP ports and a few beside them.
         packet.icmp != 0
             || (host.features().has(Features::PEERS) && packet.source_port == DNS_PORT)
-            || (packet.port as u16).to_be() & (!7_u16).to_be() == packet.family.pick(&[64_u16, 544]).to_be()
+            || unfolded((packet.port as u16).to_be().into()) & u64::from((!7_u16).to_be())
+                == packet.family.pick(&[64_u16, 544]).to_be().into()
     }
 }
 
@@ -64,13 +66,11 @@ pub fn has_connection<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> boo
     if packet.fragment == Fragment::Later || packet.is_connection_attempt() {
         return false;
     }
-    if host.features().has(Features::FLOWS) {
-        let key = flows::key(host, packet);
-        if flows::is_reply(host, Path::Full, packet, key, now)
-            || (packet.protocol == TCP && flows::is_accepted(host, packet, key, now))
-        {
-            return true;
-        }
+    if host.features().has(Features::FLOWS)
+        && (flows::is_reply(host, Path::Full, packet, now)
+            || (packet.protocol == TCP && flows::is_accepted(host, packet, now)))
+    {
+        return true;
     }
     matches!(packet.protocol, TCP | UDP)
         && match host.socket(packet) {
@@ -91,15 +91,18 @@ pub(crate) enum Origin {
 }
 
 #[inline(always)]
-pub(crate) fn origin<'a>(host: impl Host<'a>, path: Path, packet: &Packet, flow: FlowKey, now: Now) -> Option<Origin> {
+pub(crate) fn origin<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<Origin> {
     // A connected socket's flow is in one of the tables from its first packet on, which spares a flood the lookup.
-    let is_in_no_table = || !host.flows().answered.may_have(flow) && !host.flows().outbound.may_have(flow);
-    if host.features().has(Features::FLOWS) && packet.protocol == UDP && is_in_no_table() {
+    if host.features().has(Features::FLOWS)
+        && packet.protocol == UDP
+        && flows::outbound_key(host, packet, now).is_none()
+        && !host.flows().answered.may_have(flows::key(host, packet))
+    {
         return Some(Origin::Stranger);
     }
     Some(if is_established(host, path, packet, now)? {
         Origin::Established
-    } else if packet.protocol != TCP && is_tunnel(host, flow) {
+    } else if packet.protocol != TCP && is_tunnel(host, flows::key(host, packet)) {
         Origin::Tunnel
     } else {
         Origin::Stranger

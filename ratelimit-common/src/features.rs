@@ -49,6 +49,8 @@ impl Features {
     pub const FLAGS_TABLE: Self = Self(1 << 31);
     /// Some rule has a payload to match, or an end.
     pub const CONDITIONS: Self = Self(1 << 32);
+    /// No automatic rule is running. No policy has this: a copy of the short path does, once it has looked.
+    pub const QUIET: Self = Self(1 << 63);
 
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(u64::MAX);

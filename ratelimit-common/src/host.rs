@@ -108,6 +108,10 @@ pub trait Host<'a>: Atomics {
 
     /// Up to `N` bytes of the frame in hand, filled up with zeros. None if it lacks them, or `length` is zero.
     fn load<const N: usize>(self, at: u32, length: u32) -> Option<[u8; N]>;
+    /// Eight bytes of the frame in hand, if they can be had more cheaply than by [`Self::load`].
+    fn word_in_place(self, _at: u32) -> Option<u64> {
+        None
+    }
     fn socket(self, packet: &Packet) -> Socket;
     /// Whether this address, with its port as the tag, is a Redis server of ours.
     fn is_peer(self, server: &Source) -> bool;

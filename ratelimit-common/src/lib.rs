@@ -1,6 +1,6 @@
 //! Everything that decides a packet's fate, with no clock, storage or I/O of its own.
 //!
-//! The XDP program and the daemon each supply a [`Host`] and call [`decide`]. Start reading there.
+//! The XDP program and the daemon each supply a [`Host`] and call [`receive`]. Start reading there.
 //!
 //! This code goes through the BPF verifier. A function that is not inlined takes at most five words, counting
 //! the host as one, and returns one; an index is masked to its array's size; and every loop has a constant bound.
@@ -38,7 +38,7 @@ mod time;
 mod verdict;
 mod word;
 
-pub use decide::{decide, receive};
+pub use decide::{decide_usual, receive};
 pub use host::{Atomics, Host, Socket};
 pub use opaque::{masked, opaque};
 pub use path::Path;

@@ -2,8 +2,9 @@
 
 use crate::{
     Host, Now, Path, Reason, exempt,
-    layout::Features,
-    packet::Packet,
+    layout::{Features, Rule},
+    opaque,
+    packet::{Packet, UDP},
     pattern::MAX_AUTOMATIC,
     payload::{self, Extent},
     tables::{self, MAX_RULES, RuleSet, class},
@@ -118,19 +119,32 @@ pub fn is_in_force<'a>(host: impl Host<'a>, index: u32, extent: Extent, now: Now
     (rule.until == 0 || now.is_before(host, rule.until)) && payload::accepts(host, rule.payloads, extent)
 }
 
-/// The index of the first automatic rule that matches. They follow the others, up to the first that is blank.
+/// The first automatic rule that matches. They follow the others, up to the first that is blank.
 #[inline(always)]
-pub(crate) fn automatic_rule<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> Option<u32> {
+pub(crate) fn automatic_rule<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<&'a Rule> {
     // Nearly always there is none, or all have ended.
-    (now.earliest < host.automatic_until()).then_some(())?;
+    (!host.features().has(Features::QUIET) && now.earliest < host.automatic_until()).then_some(())?;
     for index in (0..MAX_AUTOMATIC).map(|offset| host.config().first_automatic + offset) {
         let rule = host.rule(index);
         if index >= MAX_RULES as u32 || rule.until == 0 {
             break;
         }
-        if now.earliest < rule.until && rule.pattern.matches(packet, || payload::first_bytes(host, packet)) {
-            return Some(index);
+        if now.earliest < rule.until && rule.pattern.matches(packet, || first_bytes(host, path, packet)) {
+            return Some(rule);
         }
     }
     None
+}
+
+#[inline(always)]
+fn first_bytes<'a>(host: impl Host<'a>, path: Path, packet: &Packet) -> u64 {
+    // There a UDP payload's offset is a constant, and a pattern asks only for bytes that the payload has.
+    if path == Path::Short
+        && packet.protocol == UDP
+        && let Some(word) = host.word_in_place(u32::from(packet.transport_at) + 8)
+    {
+        return word;
+    }
+    // Or the optimiser would prepare for this before the first rule is tried.
+    payload::first_bytes(host, &Packet { length: opaque(packet.length as usize) as u32, ..*packet })
 }

@@ -16,6 +16,30 @@ pub fn opaque(value: usize) -> usize {
     value
 }
 
+/// As [`opaque`], but it may be moved, and left out where the value is not used.
+#[inline(always)]
+#[cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "as above"))]
+pub(crate) fn unfolded(value: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    let mut value = value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: as above.
+    unsafe {
+        core::arch::asm!("goto +0 /* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}
+
+/// Has an address in a large table worked out once, and not again for each field.
+#[inline(always)]
+#[cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "the reference goes through a number"))]
+pub(crate) fn located<T>(element: &T) -> &T {
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: it is the same address.
+    let element = unsafe { &*(unfolded(core::ptr::from_ref(element) as u64) as *const T) };
+    element
+}
+
 /// The lesser of two numbers under 2^63, with no branch for the verifier to follow.
 #[inline(always)]
 pub(crate) fn least(a: u64, b: u64) -> u64 {

@@ -13,7 +13,7 @@ use network_types::{
 use crate::{
     Reason,
     address::{Address, Client, Family},
-    opaque,
+    opaque::{opaque, unfolded},
 };
 
 pub const MAX_VLAN_TAGS: usize = 4;
@@ -326,8 +326,10 @@ fn measure(at: usize, claimed: usize, packet: &mut Packet) -> usize {
 
 #[inline(always)]
 fn ipv4_fields(header: impl Header, at: usize, packet: &mut Packet) {
-    packet.source.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, src_addr))) << 32;
-    packet.destination.high = u64::from(header.u32(at + offset_of!(Ipv4Hdr, dst_addr))) << 32;
+    // One swap, which the flow's key undoes for nothing. The optimiser would make it a swap and a mask.
+    let address = |field| unfolded(header.u32(at + field).swap_bytes().into()).swap_bytes();
+    packet.source.high = address(offset_of!(Ipv4Hdr, src_addr));
+    packet.destination.high = address(offset_of!(Ipv4Hdr, dst_addr));
     packet.client.address = packet.source;
     packet.hop_limit = header.u8(at + offset_of!(Ipv4Hdr, ttl)).into();
     packet.protocol = header.u8(at + offset_of!(Ipv4Hdr, proto)).into();

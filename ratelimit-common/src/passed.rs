@@ -3,7 +3,9 @@
 //! That is slow, so it is done once in four seconds for each flow. A note of 64 bits says when it last was.
 
 use crate::{
-    Host, Now, Reason, Socket, Verdict, Word, budgets, challenge,
+    Host, Now, Path, Reason, Socket, Verdict, Word,
+    address::Address,
+    budgets, challenge,
     flows::{self, Direction, Flow, FlowKey},
     layout::Features,
     packet::{Packet, TCP, UDP},
@@ -19,6 +21,7 @@ const TIME_SHIFT: u32 = 11;
 const KEY_SHIFT: u32 = 32;
 /// In units of 4.3 s: how long a server may take over its first answer.
 const ANSWER_TIME: u64 = 28;
+const FIRST_USER_PORT: u32 = 1024;
 
 #[inline(always)]
 fn note<'a>(host: impl Host<'a>, key: FlowKey) -> &'a Word {
@@ -43,9 +46,52 @@ pub(crate) fn found_socket<'a>(host: impl Host<'a>, key: FlowKey, now: u64) -> O
     recent(host, key, now).map(|note| note & SOCKET != 0)
 }
 
+/// Whether some flow has just been noted in this one's place.
 #[inline(always)]
-pub(crate) fn is_noted<'a>(host: impl Host<'a>, packet: &Packet, key: FlowKey, now: Now) -> bool {
-    note(host, key).get() ^ wanted(key, packet.is_connection_attempt(), now.earliest) < ATTEMPT
+pub(crate) fn may_be_lost<'a>(host: impl Host<'a>, key: FlowKey, now: u64) -> bool {
+    let age = (now >> 32).wrapping_sub(note(host, key).get() >> TIME_SHIFT);
+    age % (1 << (KEY_SHIFT - TIME_SHIFT)) <= 1
+}
+
+/// UDP has a second note, as a server may answer from another address than the one that it was asked at.
+#[inline(always)]
+pub(crate) fn at_any_address<'a>(host: impl Host<'a>, flow: Flow) -> FlowKey {
+    host.config().flow_keying.key(Flow { local: Address::default(), ..flow })
+}
+
+/// For every packet that passes, but for replies.
+#[inline(always)]
+pub(crate) fn record<'a>(host: impl Host<'a>, path: Path, packet: &Packet, verdict: Verdict, now: Now) {
+    let key = flows::key(host, packet);
+    if note(host, key).get() ^ wanted(key, packet.is_connection_attempt(), now.earliest) < ATTEMPT {
+        return;
+    }
+    // What a flood of new flows gets past its limit is mostly of this kind.
+    let needs_only_a_note = !host.features().has(Features::REGULARS)
+        && if packet.protocol == UDP { !needs_socket(host, packet) } else { packet.is_connection_attempt() };
+    if path == Path::Short && needs_only_a_note {
+        write_notes(host, packet, key, true, verdict, now);
+    } else {
+        host.learn(path, packet, verdict, now);
+    }
+}
+
+/// The lookup is slow. It tells a reflected packet, which comes from a service's port, and a connected socket, which
+/// only extra and automatic rules go by.
+#[inline(always)]
+fn needs_socket<'a>(host: impl Host<'a>, packet: &Packet) -> bool {
+    packet.source_port < FIRST_USER_PORT || host.features().has(Features::EXTRA_RULES.with(Features::AUTO))
+}
+
+#[inline(always)]
+fn write_notes<'a>(host: impl Host<'a>, packet: &Packet, key: FlowKey, has_socket: bool, verdict: Verdict, now: Now) {
+    let found = if has_socket { SOCKET } else { 0 };
+    let wanted_for = |key| wanted(key, packet.is_connection_attempt(), now.earliest) | found;
+    note(host, key).set(wanted_for(key) | u64::from(verdict.slot) & SLOT);
+    if packet.protocol == UDP && host.features().has(Features::FLOWS) {
+        let key = at_any_address(host, Flow::arriving(packet));
+        note(host, key).set(wanted_for(key));
+    }
 }
 
 /// The body of [`Host::learn`].
@@ -57,7 +103,7 @@ pub fn learn<'a>(host: impl Host<'a>, packet: &Packet, verdict: Verdict, now: No
     }
     let (mut socket, mut is_accepted) = (Socket::None, false);
     if features.has(Features::FLOWS) && packet.protocol == UDP && packet.has_header() {
-        socket = host.socket(packet);
+        socket = if needs_socket(host, packet) { host.socket(packet) } else { Socket::Unconnected };
         is_accepted = socket == Socket::Connected;
     } else if features.has(Features::FLOWS) && packet.protocol == TCP && !packet.is_connection_attempt() {
         let handshakes = &host.flows().handshakes;
@@ -73,9 +119,7 @@ pub fn learn<'a>(host: impl Host<'a>, packet: &Packet, verdict: Verdict, now: No
     if is_accepted && verdict.reason != Reason::Outbound {
         adopt(host, packet, now);
     }
-    let found = if socket != Socket::None || packet.protocol != UDP { SOCKET } else { 0 };
-    let wanted = wanted(key, packet.is_connection_attempt(), now.earliest);
-    note(host, key).set(wanted | found | u64::from(verdict.slot) & SLOT);
+    write_notes(host, packet, key, socket != Socket::None || packet.protocol != UDP, verdict, now);
 }
 
 #[inline(never)]

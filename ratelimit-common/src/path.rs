@@ -2,7 +2,7 @@
 
 /// The XDP program takes a usual packet down the short path first, and down the full one if that gives up.
 ///
-/// Both are [`crate::decide`], inlined. On the short path the packet stays in registers, so it cannot be handed to a
+/// Both are the steps in [`crate::decide`], inlined. On the short path the packet stays in registers, so it cannot be handed to a
 /// function, and every step that needs one gives up. Nothing before such a step may change what the second try finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {

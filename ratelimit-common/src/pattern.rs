@@ -89,6 +89,8 @@ impl Pattern {
             && self.source.are_in(packet.source.high)
             && (high | low == 0 || (high == packet.destination.high && low == packet.destination.low))
             && (self.payload_length == 0
-                || (self.payload_length <= packet.payload_length().into() && self.payload.are_in(first_bytes())))
+                || (packet.payload_at != 0
+                    && u64::from(packet.payload_at) + self.payload_length <= packet.end().into()
+                    && self.payload.are_in(first_bytes())))
     }
 }

@@ -109,7 +109,7 @@ const _: () = assert!(Reason::ALL.len() <= Reason::ROOM);
 
 /// What is done with a frame. The numbers are XDP's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[repr(u8)]
+#[repr(u32)]
 pub enum Action {
     Drop = 1,
     Pass = 2,

@@ -9,29 +9,25 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use ratelimit_common::{
-    Host,
-    flows::{self, Sender},
+    Host, Socket,
+    flows::{self, Flow, Sender},
     layout::Features,
     opaque,
-    packet::{self, Frame, MAX_HEADER, Packet},
+    packet::{self, Frame, MAX_HEADER, Packet, UDP},
 };
 
-use crate::{frame::Checked, kernel::Kernel, maps};
+use crate::{frame::Checked, kernel::Kernel, maps, socket};
 
 #[classifier]
 pub fn ratelimit_out(context: TcContext) -> i32 {
     let (skb, mut packet) = (context.skb.skb, Packet::EMPTY);
     if ratelimit_parse_sent(skb, &mut packet) != 0 {
-        // SAFETY: the context lasts as long as the program runs, and the verifier checks the socket's pointer.
-        let sender = unsafe {
-            match (*skb).__bindgen_anon_2.sk.as_ref() {
-                _ if (*skb).ingress_ifindex != 0 => Sender::Guest,
-                Some(socket) if socket.src_port == packet.source_port => Sender::Socket,
-                _ => Sender::Host,
-            }
-        };
+        // SAFETY: the context lasts as long as the program runs.
+        let sender = if unsafe { (*skb).ingress_ifindex } == 0 { Sender::Host } else { Sender::Guest };
+        let has_socket =
+            || socket::look_up(skb.cast(), Flow { protocol: UDP, ..Flow::leaving(&packet) }) != Socket::None;
         let host = Kernel::WITHOUT_FRAME;
-        flows::sent(host, &packet, sender, host.clock());
+        flows::sent(host, &packet, sender, has_socket, host.clock());
     }
     // The next program, if there is one, still runs.
     TC_ACT_UNSPEC

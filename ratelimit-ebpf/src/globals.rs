@@ -71,7 +71,7 @@ numbers! {
         slot: (number >> 16) as u32 & 0xffff,
         reason: <Reason as Number>::from_number(number >> 8),
         // SAFETY: as for a reason.
-        action: unsafe { core::mem::transmute::<u8, Action>(number as u8) },
+        action: unsafe { core::mem::transmute::<u32, Action>(number as u32 & 0xff) },
     };
 }
 

@@ -21,22 +21,18 @@ use ratelimit_common::{
     decide,
     defence::{LookupBatch, Memory},
     exempt,
-    flows::{self, FlowKey, Flows},
+    flows::{self, Flow, FlowKey, Flows},
     layout::{Clients, Features, HostLimits, ProgramConfig, Rule, SIMULATED_TICK_SHIFT, State},
     limit::{Bucket, Limit, Log, Mode, Request, Wait, token_bucket},
     masked, matching,
-    packet::Packet,
+    packet::{self, Frame, Header, Packet},
     passed,
     payload::{self, Extent},
     source,
     tables::{MAX_RULES, Row},
 };
 
-use crate::{
-    frame::Context,
-    globals::{self, global},
-    maps, socket,
-};
+use crate::{frame::Context, globals::global, maps, socket};
 
 /// The features in `CERTAIN` are on, those in neither are off, and asking about either kind costs nothing.
 #[derive(Clone, Copy)]
@@ -104,8 +100,19 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Kernel<CERTAIN, OPTIONAL> {
             |host, packet, verdict, now| (passed::learn(host, packet, verdict, now), true).1);
     global!(ratelimit_parse_and_learn(context) if Features::CLIENTS =>
     fn parse_and_learn([], verdict: Verdict, now: Now) -> bool = |host: Kernel, verdict, now| {
-            maps::packet().is_some_and(|packet| globals::parse(host, packet).is_ok() && host.learn_apart(packet, verdict, now))
+            maps::packet().is_some_and(|packet| parse_again(host, packet) && host.learn_apart(packet, verdict, now))
     });
+}
+
+/// For a frame that the short path has taken.
+#[inline(never)]
+fn parse_again(host: Kernel, packet: &mut Packet) -> bool {
+    let frame = host.context.first_buffer();
+    match packet::usual_v4(frame) {
+        Some(usual) => *packet = usual,
+        None => return packet::usual_v6(frame).map(|usual| *packet = usual).is_some(),
+    }
+    true
 }
 
 #[inline(always)]
@@ -207,6 +214,11 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, 
     }
 
     #[inline(always)]
+    fn word_in_place(self, at: u32) -> Option<u64> {
+        self.context.first_buffer().header(0, at as usize + 8).map(|frame| frame.u64(at as usize))
+    }
+
+    #[inline(always)]
     fn row(self, index: u32) -> Option<&'static Row> {
         maps::ROWS.get(index)
     }
@@ -292,7 +304,7 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, 
     }
 
     global!(ratelimit_socket(context) if Features::ALL =>
-        fn socket([packet: Packet]) -> Socket = |host: Kernel, packet| socket::look_up(host.context, packet));
+        fn socket([packet: Packet]) -> Socket = |host: Kernel, packet| socket::look_up(host.context.as_ptr().cast(), Flow::arriving(packet)));
 
     #[inline(always)]
     fn is_peer(self, server: &Source) -> bool {

@@ -18,9 +18,9 @@ use aya_ebpf::{bindings::xdp_md, macros::xdp, programs::XdpContext};
 use ratelimit_common::{
     Action, Host, Now, Path, Reason, Verdict,
     challenge::reply,
-    decide,
+    decide_usual,
     layout::{Features, NO_RULE_SLOT, Variant},
-    packet::{self, Frame, Packet},
+    packet::{self, Frame, Packet, TCP, UDP},
     receive,
 };
 
@@ -33,6 +33,7 @@ use crate::{
 macro_rules! program {
     ($name:ident, $variant:expr, $short_path:ident) => {
         #[xdp(frags)]
+        #[inline(always)]
         pub fn $name(context: XdpContext) -> u32 {
             let host = Kernel::of(context.ctx);
             let variant = Kernel::<{ $variant.certain.bits() }, { $variant.optional.bits() }> { context: host.context };
@@ -43,7 +44,7 @@ macro_rules! program {
 
 program!(ratelimit, Variant::PLAIN, short_path);
 program!(ratelimit_flows, Variant::OUTBOUND, short_path);
-program!(ratelimit_auto, Variant::AUTO, short_path_apart);
+program!(ratelimit_auto, Variant::AUTO, auto_short_path);
 program!(ratelimit_rules, Variant::GENERAL, short_path_apart);
 
 /// A call, so that its stack is free again for the full path.
@@ -57,35 +58,75 @@ fn short_path<const CERTAIN: u64, const OPTIONAL: u64>(host: Kernel<CERTAIN, OPT
     if host.features().has(Features::RAW_IP) {
         return None;
     }
+    parse_and_decide(host, Now::read(host, Path::Short)?)
+}
+
+/// Matching automatic rules takes registers and stack, which quiet traffic is spared by a copy of its own.
+#[inline(always)]
+fn auto_short_path<const CERTAIN: u64, const OPTIONAL: u64>(host: Kernel<CERTAIN, OPTIONAL>) -> Option<Action> {
+    const QUIET: u64 = Variant::AUTO.certain.with(Features::QUIET).bits();
     let now = Now::read(host, Path::Short)?;
+    if now.earliest < host.automatic_until() {
+        return parse_and_decide_apart(host, now);
+    }
+    parse_and_decide(Kernel::<QUIET, OPTIONAL> { context: host.context }, now)
+}
+
+#[inline(never)]
+fn parse_and_decide_apart<const CERTAIN: u64, const OPTIONAL: u64>(
+    host: Kernel<CERTAIN, OPTIONAL>,
+    now: Now,
+) -> Option<Action> {
+    parse_and_decide(host, now)
+}
+
+#[inline(always)]
+fn parse_and_decide<const CERTAIN: u64, const OPTIONAL: u64>(
+    host: Kernel<CERTAIN, OPTIONAL>,
+    now: Now,
+) -> Option<Action> {
     let frame = host.context.first_buffer();
     // Each family gets a copy of what follows, in which it is a constant.
     match packet::usual_v4(frame) {
-        Some(packet) => decide_usual(host, &packet, now),
-        None => decide_usual(host, &packet::usual_v6(frame)?, now),
+        Some(packet) => decide_family(host, &packet, now),
+        None => decide_family(host, &packet::usual_v6(frame)?, now),
     }
 }
 
 #[inline(always)]
-fn decide_usual<const CERTAIN: u64, const OPTIONAL: u64>(
+fn decide_family<const CERTAIN: u64, const OPTIONAL: u64>(
     host: Kernel<CERTAIN, OPTIONAL>,
     packet: &Packet,
     now: Now,
 ) -> Option<Action> {
-    let verdict = decide(host, Path::Short, packet, now)?;
-    let host = Kernel { context: host.context };
-    // The commonest reasons each get a copy, in which the counter's place is a constant.
-    macro_rules! count {
-        ($reason:expr) => {
-            count(host, Path::Short, Verdict { reason: $reason, ..verdict }, now)
-        };
+    // Following flows asks about the protocol at several steps, so there each protocol gets a copy too.
+    if !Features::ALL.among(CERTAIN).has(Features::FLOWS) {
+        return decide_and_count(host, packet, now);
     }
-    Some(match verdict.reason {
-        Reason::OverLimit => count!(Reason::OverLimit),
-        Reason::WithinLimit => count!(Reason::WithinLimit),
-        Reason::NewSource => count!(Reason::NewSource),
-        other => count!(other),
-    })
+    match packet.protocol {
+        UDP => decide_and_count(
+            host,
+            &Packet { protocol: UDP, tcp_flags: 0, payload_at: packet.transport_at + 8, ..*packet },
+            now,
+        ),
+        _ => decide_and_count(host, &Packet { protocol: TCP, ..*packet }, now),
+    }
+}
+
+#[inline(always)]
+fn decide_and_count<const CERTAIN: u64, const OPTIONAL: u64>(
+    host: Kernel<CERTAIN, OPTIONAL>,
+    packet: &Packet,
+    now: Now,
+) -> Option<Action> {
+    let counter = Kernel { context: host.context };
+    decide_usual(
+        host,
+        packet,
+        now,
+        #[inline(always)]
+        |verdict| count(counter, Path::Short, verdict, now),
+    )
 }
 
 #[inline(always)]

@@ -1,10 +1,9 @@
 //! What is done with the frames that a tally picks.
 
 use aya_ebpf::{bindings::BPF_RB_NO_WAKEUP, helpers::generated::bpf_get_prandom_u32};
-use aya_log_ebpf::debug;
 use ratelimit_common::{
     Host, Now, Reason, Verdict,
-    address::{Address, Family},
+    address::Address,
     layout::{Features, NO_RULE_SLOT},
     opaque,
     packet::Packet,
@@ -52,8 +51,6 @@ impl Kernel {
         fn report_sample([packet: Packet], verdict: Verdict, weight: u32, is_strangers: bool) -> bool = report_sample);
     global!(ratelimit_record_offender if Features::ALL =>
         fn record_offender([packet: Packet], verdict: Verdict, weight: u32) -> bool = record_offender);
-    global!(ratelimit_log_offender if Features::ALL =>
-        fn log_offender([packet: Packet], reason: u32) -> bool = log_offender);
 }
 
 #[inline(always)]
@@ -79,20 +76,9 @@ fn record_offender(host: Kernel, packet: &Packet, verdict: Verdict, weight: u32)
     };
     let source = packet.client.prefix(lengths, reason << 16 | slot);
     let Some(count) = kernel::counter(&maps::OFFENDERS, &source) else {
-        return kernel::add_to(&maps::OFFENDERS, &source, 1) && host.log_offender(packet, reason);
+        return kernel::add_to(&maps::OFFENDERS, &source, 1);
     };
     // A forged source is sampled once, by chance, and must not get the weight of the thousands that were skipped.
     kernel::fetch_add(count, if count.get() < SAMPLES_BEFORE_TRUST { 1 } else { weight.into() });
-    true
-}
-
-#[inline(always)]
-fn log_offender(_: Kernel, packet: &Packet, reason: u32) -> bool {
-    let Address { high, low } = packet.client.address;
-    // As ::ffff:a.b.c.d, since a second message would double the code that the verifier must remove.
-    let words = if packet.client.family == Family::V4 { [0, 0xffff << 32 | high >> 32] } else { [high, low] };
-    // SAFETY: any 16 bytes are an array of 16 bytes.
-    let address: [u8; 16] = unsafe { core::mem::transmute(words.map(u64::to_be)) };
-    debug!((), "refusing {:i}: protocol {}, port {}, reason {}", address, packet.protocol, packet.port, reason);
     true
 }

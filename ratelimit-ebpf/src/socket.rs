@@ -1,16 +1,12 @@
 //! Asks the kernel which local socket a packet is for.
 
+use core::ffi::c_void;
+
 use aya_ebpf::{
     bindings::{BPF_F_CURRENT_NETNS, bpf_sock_tuple},
     helpers::generated::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp},
 };
-use ratelimit_common::{
-    Socket,
-    address::Family,
-    packet::{Packet, TCP},
-};
-
-use crate::frame::Context;
+use ratelimit_common::{Socket, address::Family, flows::Flow, packet::TCP};
 
 // Linux's TCP states, which UDP borrows: a connected UDP socket is `ESTABLISHED`.
 const ESTABLISHED: u32 = 1;
@@ -22,11 +18,12 @@ const CLOSE_WAIT: u32 = 8;
 const LAST_ACK: u32 = 9;
 const CLOSING: u32 = 11;
 
+/// `context` is the XDP or tc program's.
 #[inline(always)]
-pub fn look_up(context: Context, packet: &Packet) -> Socket {
-    let (source, destination) = (packet.source, packet.destination);
-    let ports = (packet.source_port << 16 | packet.port).to_be();
-    let (mut tuple, length) = match packet.family {
+pub fn look_up(context: *mut c_void, flow: Flow) -> Socket {
+    let (source, destination) = (flow.remote, flow.local);
+    let ports = (flow.remote_port << 16 | flow.local_port).to_be();
+    let (mut tuple, length) = match flow.family {
         Family::V4 => ([(source.high | destination.high >> 32).to_be(), ports.into(), 0, 0, 0], 12),
         Family::V6 => {
             let [a, b, c, d] = [source.high, source.low, destination.high, destination.low];
@@ -37,10 +34,9 @@ pub fn look_up(context: Context, packet: &Packet) -> Socket {
 
     // SAFETY: the tuple has `length` bytes, and a found socket is released.
     let state = unsafe {
-        let context = context.as_ptr().cast();
         let namespace = i64::from(BPF_F_CURRENT_NETNS) as u64;
         // The two kinds of socket have different types for the verifier, so each is read by its own instruction.
-        if packet.protocol == TCP {
+        if flow.protocol == TCP {
             let socket = bpf_skc_lookup_tcp(context, tuple, length, namespace, 0);
             if socket.is_null() {
                 return Socket::None;

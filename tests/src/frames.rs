@@ -78,6 +78,10 @@ impl Sender {
         finish!(self, self.ip().tcp(self.source_port, port, self.sequence, 1000).syn())
     }
 
+    pub fn syn_ack(self, port: u16) -> Vec<u8> {
+        finish!(self.payload(0), self.ip().tcp(self.source_port, port, self.sequence, 1000).syn().ack(2))
+    }
+
     pub fn rst(self, port: u16) -> Vec<u8> {
         finish!(self.payload(0), self.ip().tcp(self.source_port, port, self.sequence, 0).rst())
     }

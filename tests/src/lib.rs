@@ -3,6 +3,7 @@
 //! A test starts with [`Sandbox::enter`], after which its thread, and all that it starts, has a network and a `/run`,
 //! `/var/lib` and bpffs of its own. They vanish with the thread, however the test ends.
 
+mod container;
 pub mod fleet;
 pub mod flood;
 pub mod frames;
@@ -21,6 +22,7 @@ pub mod web;
 use std::time::{Duration, Instant};
 
 pub use self::{
+    container::Container,
     process::{Daemon, Outcome, Process, Program, binary, http_get, ratelimit, run, sh},
     sandbox::{Peer, Sandbox},
 };

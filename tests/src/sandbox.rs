@@ -49,6 +49,15 @@ pub(crate) fn open_tun(name: &str) -> File {
     file
 }
 
+pub(crate) fn inside<T: Send>(namespace: &File, work: impl FnOnce() -> T + Send) -> T {
+    let enter_and_work = || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(enter_and_work).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// The limiter warns of a ban that covers a resolver, and which those are must not depend on the machine.
 fn forget_resolvers() {
     let file = Path::new("/etc/resolv.conf");
@@ -148,12 +157,7 @@ impl Peer {
 
     /// Runs `work` on that host. Sockets and processes that it makes stay there.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let enter_and_work = || {
-            move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-            work()
-        };
-        std::thread::scope(|scope| scope.spawn(enter_and_work).join())
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        inside(&self.namespace, work)
     }
 
     /// The address by which the peer reaches this host.

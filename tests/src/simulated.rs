@@ -86,6 +86,12 @@ impl Limiter {
         reply_to(self.program(), frame).unwrap()
     }
 
+    /// Shows the egress program a frame that this host sends.
+    pub fn send(&self, frame: &[u8]) {
+        const GO_ON: u32 = u32::MAX;
+        assert_eq!(test_run(self.kernel.egress().unwrap(), frame, 1).unwrap().0, GO_ON);
+    }
+
     /// How many of `count` copies pass, all at this instant.
     pub fn passed(&self, frame: &[u8], count: u32) -> u64 {
         let before = self.count(|verdict| !verdict.drops());

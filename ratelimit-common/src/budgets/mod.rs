@@ -9,7 +9,7 @@ pub use self::{
     rank::{LOADS, Rank, Regulars, rank},
 };
 use crate::{
-    Host, Now, Reason,
+    Host, Now, Path, Reason,
     address::{Address, Client, Family, Keying},
     layout::{Features, Rule},
     limit::{Bucket, Limit, token_bucket},
@@ -63,6 +63,15 @@ pub fn take<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, tracked: bool
         return Reason::TotalLimit;
     }
     Reason::WithinLimit
+}
+
+/// Charges an automatic rule's budget. On the short path a flood is refused with no call and no clock.
+#[inline(always)]
+pub(crate) fn take_automatic<'a>(host: impl Host<'a>, path: Path, packet: &Packet, rule: &Rule, now: Now) -> bool {
+    let (key, budget) = (packet.client.key(&host.config().client_keying), total(host, rule));
+    let rank = if path == Path::Short { rank(host, key, rule.slot, now) } else { host.rank(key, rule.slot, now) };
+    let is_refused = path == Path::Short && budget.has_refused(budget.place(host, rank, now));
+    !is_refused && host.serve(&rule.total, budget, rank.by_tick(), 1, now)
 }
 
 #[inline(never)]

@@ -64,16 +64,31 @@ impl Budget {
         let shortage = if self.was_short_within(CALM_NS, now) { self.short_since.get() } else { now };
         age >= now.saturating_sub(shortage.min(attack.unwrap_or(now))) + REGULAR_AFTER_NS
     }
+
+    /// The tick, and a source's place in the queue.
+    #[inline(always)]
+    pub(super) fn place<'a>(&self, host: impl Host<'a>, rank: Rank, now: Now) -> u64 {
+        let tick = now.earliest;
+        // A flood's sources fail the first test.
+        let is_regular =
+            rank.0 >= REGULAR_AFTER_NS && self.is_regular(rank.0, host.cache().controls.attack(tick), tick);
+        tick & !PLACE | rank.level() | if is_regular { 0 } else { LEVELS }
+    }
+
+    /// Whether that place, or one before it, has been refused in that tick.
+    #[inline(always)]
+    pub(super) fn has_refused(&self, place: u64) -> bool {
+        let refused = self.refused.get();
+        refused ^ place <= PLACE && refused <= place
+    }
 }
 
 /// The body of [`Host::serve`].
 #[inline(always)]
 pub fn serve<'a>(host: impl Host<'a>, limit: &Limit, budget: &Budget, rank: Rank, cost: u64, now: Now) -> bool {
-    let tick = now.earliest;
-    let is_regular = budget.is_regular(rank.0, host.cache().controls.attack(tick), tick);
-    let place = tick & !PLACE | rank.level() | if is_regular { 0 } else { LEVELS };
-    let refused = budget.refused.get();
-    if rank.is_by_tick() && refused ^ place <= PLACE && refused <= place {
+    let (tick, place) = (now.earliest, budget.place(host, rank, now));
+    let is_regular = place & LEVELS == 0;
+    if rank.is_by_tick() && budget.has_refused(place) {
         return false;
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     Host, Now, Word,
-    address::mix,
+    cache::CacheKey,
     opaque::{least, opaque},
 };
 
@@ -114,9 +114,31 @@ impl Rank {
 pub fn rank<'a>(host: impl Host<'a>, key: u64, budget: u32, now: Now) -> Rank {
     let clients = host.clients();
     let age = clients.regulars.age(key, now.earliest);
-    let cell = &clients.loads[mix(key ^ u64::from(budget), 1) as usize % LOADS];
+    let cell =
+        &clients.loads[((key ^ u64::from(budget)).wrapping_mul(CacheKey::SPREAD) >> (64 - LOADS.ilog2())) as usize];
     let (old, time) = (cell.get(), (now.earliest >> 31) as u32 & 0xffff);
     let load = (((old & 0xffff) >> (time.wrapping_sub(old >> 16) & 0xffff).min(16)) + 1).min(1 << HEAVIEST);
     cell.set(time << 16 | load);
-    Rank(age & !(2 * LEVELS - 1) | u64::from((load >> (LIGHTEST - 1) | 1).ilog2()))
+    Rank(age & !(2 * LEVELS - 1) | level(load >> (LIGHTEST - 1)))
+}
+
+/// The logarithm of a number under 4096, or zero for zero. BPF has no instruction for it.
+#[inline(always)]
+fn level(load: u32) -> u64 {
+    /// Two bits for each number under 16.
+    const LOGARITHMS: u32 = 0xffff_aa50;
+    let shift = if load < 16 {
+        0
+    } else if load < 256 {
+        4
+    } else {
+        8
+    };
+    (shift + (LOGARITHMS >> (2 * (load >> shift) % 32) & 3)).into()
+}
+
+#[cfg(test)]
+#[test]
+fn a_level_is_the_logarithm() {
+    assert!((0..=1_u32 << HEAVIEST).all(|load| level(load) == (load | 1).ilog2().into()));
 }

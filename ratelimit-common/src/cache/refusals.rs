@@ -1,7 +1,7 @@
 //! "Refused until", which lets a flood be dropped with no hash lookup and no write.
 
 use super::{CacheKey, MAX_HOLD_NS, Memo};
-use crate::{Host, Now};
+use crate::{Host, Now, opaque::located};
 
 /// Below this, writing the entry costs the other CPUs more than it saves.
 const MIN_HOLD_NS: u64 = 20_000;
@@ -10,7 +10,7 @@ const EXACT: u64 = 1;
 
 #[inline(always)]
 fn memo<'a>(host: impl Host<'a>, tag: u64) -> &'a Memo {
-    &host.state().refusals[CacheKey(tag).slot()]
+    located(&host.state().refusals[CacheKey(tag).slot()])
 }
 
 /// The time is kept less the tick's slack, so that this is one comparison.

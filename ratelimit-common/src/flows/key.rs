@@ -62,13 +62,15 @@ impl FlowKeying {
         let Flow { remote, local, .. } = flow;
         let term = |word: u64, index: usize| word.wrapping_mul(self.0[index]);
         let addresses = match flow.family {
-            Family::V4 => term(remote.high >> 32 | local.high, 0),
+            // In network order, as are the ports, which spares a packet the swaps.
+            Family::V4 => term(remote.high.swap_bytes() | local.high.swap_bytes() << 32, 0),
             Family::V6 => term(remote.high, 1)
                 .wrapping_add(term(remote.low, 2))
                 .wrapping_add(term(local.high, 3))
                 .wrapping_add(term(local.low, 4)),
         };
-        let rest = u64::from(flow.protocol) << 32 | u64::from(flow.remote_port << 16 | flow.local_port);
+        let port = |port: u32| u64::from((port as u16).swap_bytes());
+        let rest = u64::from(flow.protocol) << 32 | port(flow.local_port) << 16 | port(flow.remote_port);
         FlowKey(addresses.wrapping_add(rest.wrapping_mul(CacheKey::SPREAD)))
     }
 }

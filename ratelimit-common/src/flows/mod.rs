@@ -3,9 +3,11 @@
 mod handshakes;
 mod key;
 mod quoted;
+mod remotes;
 mod sent;
 mod table;
 
+use self::remotes::Remotes;
 pub use self::{
     handshakes::Handshakes,
     key::{Flow, FlowKey, FlowKeying},
@@ -14,6 +16,7 @@ pub use self::{
 };
 use crate::{
     Atomics, HalfWord, Host, Now, Path,
+    layout::Features,
     packet::{Fragment, Packet, TCP},
 };
 
@@ -26,13 +29,22 @@ pub const MAX_CREDIT: u32 = 1 << 20;
 #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
 #[repr(C)]
 pub struct Flows {
+    remotes: Remotes,
     pub outbound: Table,
     /// TCP connections that the other side began.
     pub inbound: Table,
     pub answered: Table,
-    /// By local port: until when it opens no flow.
-    crowded_until: [HalfWord; 1 << 16],
+    ports: [Port; 1 << 16],
     pub handshakes: Handshakes,
+}
+
+/// What is known of a local port that answers strangers, in the tables' seconds.
+#[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
+#[repr(C)]
+struct Port {
+    serving_until: HalfWord,
+    /// Until then it opens no flow.
+    crowded_until: HalfWord,
 }
 
 /// Which side sent a flow's first packet.
@@ -43,6 +55,13 @@ pub enum Direction {
 }
 
 impl Flows {
+    /// None unless the flow is under way. Datagrams that the other side began make no flow.
+    #[cfg(not(target_arch = "bpf"))]
+    pub fn direction(&self, key: FlowKey, now: u64) -> Option<Direction> {
+        let tables = [(&self.outbound, Direction::Outbound), (&self.inbound, Direction::Inbound)];
+        tables.into_iter().find(|(table, _)| table.holds(key, now)).map(|(_, direction)| direction)
+    }
+
     /// Records a flow that is under way.
     #[inline(always)]
     pub fn adopt(&self, atomics: impl Atomics, keying: &FlowKeying, flow: Flow, direction: Direction, now: u64) {
@@ -54,6 +73,9 @@ impl Flows {
             (Direction::Inbound, true) => (&self.inbound, Kind::Open, 0),
             (Direction::Inbound, false) => (&self.answered, Kind::Answered, flow.local_port),
         };
+        if direction == Direction::Outbound {
+            self.remotes.add(flow.remote, now);
+        }
         if let Some(entry) = table
             .find(key)
             .or_else(|| table.claim(atomics, key, now).inspect(|entry| _ = entry.renew(Kind::Closed, now)))
@@ -70,16 +92,30 @@ pub(crate) fn key<'a>(host: impl Host<'a>, packet: &Packet) -> FlowKey {
     host.config().flow_keying.key(Flow::arriving(packet))
 }
 
+/// The key of the packet's flow, unless it is certain that this side did not begin that.
+#[inline(always)]
+pub(crate) fn outbound_key<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> Option<FlowKey> {
+    let flows = host.flows();
+    flows.remotes.may_have(packet.source, now.earliest).then_some(())?;
+    Some(key(host, packet)).filter(|&key| flows.outbound.may_have(key))
+}
+
 /// Whether the packet is a reply to a flow that this side began, and within that flow's budget.
 #[inline(always)]
-pub(crate) fn is_reply<'a>(host: impl Host<'a>, path: Path, packet: &Packet, key: FlowKey, now: Now) -> bool {
+pub(crate) fn is_reply<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> bool {
     if path == Path::Full && packet.is_icmp() {
         return host.is_about_a_flow(packet, now);
     }
-    !packet.is_connection_attempt()
-        && packet.fragment != Fragment::Later
-        && host.flows().outbound.may_have(key)
-        && host.admit_reply(key, packet.protocol != TCP, now)
+    if packet.is_connection_attempt() || packet.fragment == Fragment::Later {
+        return false;
+    }
+    let Some(key) = outbound_key(host, packet, now) else { return false };
+    host.admit_reply(key, packet.protocol != TCP, now)
+}
+
+#[inline(always)]
+pub(crate) fn is_spared<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> bool {
+    host.features().has(Features::SPARE_OUTBOUND) && is_reply(host, path, packet, now)
 }
 
 /// The body of [`Host::admit_reply`].
@@ -97,7 +133,7 @@ pub fn is_about_a_flow<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> bo
 
 /// Whether a TCP packet belongs to a connection that the other side began, or completes its handshake.
 #[inline(always)]
-pub(crate) fn is_accepted<'a>(host: impl Host<'a>, packet: &Packet, key: FlowKey, now: Now) -> bool {
-    let flows = host.flows();
+pub(crate) fn is_accepted<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> bool {
+    let (flows, key) = (host.flows(), key(host, packet));
     flows.inbound.holds(key, now.earliest) || flows.handshakes.is_completed_by(key, packet, now.earliest)
 }

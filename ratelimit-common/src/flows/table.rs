@@ -52,7 +52,7 @@ impl Kind {
 
     /// For how long after this side's last packet a flow holds.
     #[inline(always)]
-    const fn lifetime(self) -> u32 {
+    pub(super) const fn lifetime(self) -> u32 {
         match self {
             Self::Closed => 0,
             Self::Opening => 2 * MINUTE,
@@ -108,7 +108,10 @@ impl Entry {
         let is_young = |kind: Kind| {
             state.wrapping_sub((seconds(now) + kind.lifetime() - YOUNG) << KIND_BITS) < (YOUNG + 2) << KIND_BITS
         };
-        if is_young(Kind::Opening) | is_young(Kind::Query) { state | 1 << 31 } else { state }
+        // A connection that the other side has reset looks idle, and must not outrank datagrams that are in use.
+        let surplus = u32::from(state % (1 << KIND_BITS) == Kind::Open as u32)
+            * ((Kind::Open.lifetime() - Kind::Datagrams.lifetime()) << KIND_BITS);
+        if is_young(Kind::Opening) | is_young(Kind::Query) { state | 1 << 31 } else { state - surplus }
     }
 }
 

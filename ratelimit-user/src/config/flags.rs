@@ -94,7 +94,7 @@ pub struct DaemonFlags {
     /// Stop limiting after this long, even if the daemon is killed
     #[arg(long = "for", value_name = "DURATION")]
     pub run_for: Option<Period>,
-    /// With debug, the data path reports what it refuses [default: info]
+    /// With debug, each newly refused source gets a line [default: info]
     #[arg(long, value_name = "LEVEL", ignore_case = true)]
     pub log_level: Option<LogLevel>,
 }

@@ -213,7 +213,6 @@ impl Worker for Enforcer {
             let expired = self.expire(kernel::now());
             self.about_expiry.note(expired);
         }
-        self.limiter.iter_mut().for_each(Limiter::log_diagnostics);
         self.mend(Limiter::restore_links);
         if self.interfaces_changed.swap(false, Relaxed) || is_due {
             let followed = self.follow_interfaces();

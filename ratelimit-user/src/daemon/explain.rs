@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use ratelimit_common::Reason;
+use ratelimit_common::{Reason, flows::Direction};
 
 use super::{ban_commands::time_left, bans::listing, enforcer::InForce, explain_rule::SourceInRules, handles::Daemon};
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     control::Report,
     kernel::{self, network},
     observe::{Listing, Offender},
-    policy::{Policy, Probe, model::route::Route},
+    policy::{Policy, Probe, ProbeKeys, model::route::Route},
     units::Prefix,
 };
 
@@ -34,7 +34,8 @@ impl Daemon {
     pub fn explain(&self, ip: IpAddr, keys: Option<Words>) -> Result<Report> {
         let in_force = self.enforcer.view();
         let (config, source) = (in_force.settings.config(), Prefix::from(ip));
-        let probe = keys.map(|keys| probe(&in_force, ip, &keys)).transpose().map_err(Invalid)?;
+        let (probe, direction) = keys.map(|keys| probe(&in_force, ip, &keys)).transpose()?.unzip();
+        let is_reply = direction.flatten() == Some(Direction::Outbound);
         let route = |probe| Route::of(probe, &in_force.settings.policy, &in_force.ssh_ports, kernel::now());
         let destinations = match &probe {
             Some(Probe { packet, .. }) => vec![packet.destination.to_ip(packet.family)],
@@ -42,7 +43,7 @@ impl Daemon {
         };
 
         let mut lines = Vec::from_iter(probe.as_ref().map(|probe| format!("The packet: {probe}.")));
-        lines.extend(self.verdict(&in_force, ip, probe.as_ref().map(route), destinations)?);
+        lines.extend(self.verdict(&in_force, ip, probe.as_ref().map(route), destinations, is_reply)?);
         let place = config.geo.place(ip);
         lines.extend((place != Default::default()).then(|| format!("It is in {place}.")));
         // A flooding source's bucket is often caught with the one token that it has just been given.
@@ -79,6 +80,7 @@ impl Daemon {
         ip: IpAddr,
         route: Option<Route>,
         destinations: Vec<IpAddr>,
+        is_reply: bool,
     ) -> Result<Vec<String>> {
         let (policy, config) = (&in_force.settings.policy, in_force.settings.config());
         let Entries { allowed, ban, dry_run_ban, is_banned_by_operator } =
@@ -92,7 +94,11 @@ impl Daemon {
         {
             return Ok(vec![format!("{ip} passes: {why}")]);
         }
-        let replies = (config.spare_outbound && in_force.limiter.is_some() && !is_banned_by_operator).then(|| {
+        let spares = config.spare_outbound && in_force.limiter.is_some() && !is_banned_by_operator;
+        if spares && is_reply {
+            return Ok(vec!["It passes as outbound: it is a reply to a flow that this host or a guest began.".into()]);
+        }
+        let replies = spares.then(|| {
             "Its replies to flows that this host or a guest began pass as outbound, before deny lists, automatic bans and rules.".into()
         });
         let ban = ban.or(dry_run_ban.clone().filter(|_| config.process.dry_run));
@@ -127,9 +133,17 @@ impl Daemon {
     }
 }
 
-fn probe(in_force: &InForce, ip: IpAddr, keys: &Words) -> Result<Probe, String> {
-    in_force.limiter.as_ref().ok_or("the keys describe a packet, and this daemon has no interface")?;
-    Probe::new(ip, &keys.read()?, &network::own_addresses().unwrap_or_default())
+/// The packet, and which side began the flow that it is in, if any.
+fn probe(in_force: &InForce, ip: IpAddr, keys: &Words) -> Result<(Probe, Option<Direction>)> {
+    let no_interface = || Invalid("the keys describe a packet, and this daemon has no interface".into());
+    let limiter = in_force.limiter.as_ref().ok_or_else(no_interface)?;
+    let (keys, own): (ProbeKeys, _) = (keys.read().map_err(Invalid)?, network::own_addresses().unwrap_or_default());
+    let probe = Probe::new(ip, &keys, &own).map_err(Invalid)?;
+    let in_flow = Probe::new(ip, &ProbeKeys { established: true, ..keys }, &own).map_err(Invalid)?;
+    Ok(match limiter.direction_of(&in_flow.packet)? {
+        Some(direction) if !in_flow.packet.is_connection_attempt() => (in_flow, Some(direction)),
+        _ => (probe, None),
+    })
 }
 
 fn one_rule(opening: &str, first: Result<usize, Reason>, source: &SourceInRules) -> Result<Vec<String>> {

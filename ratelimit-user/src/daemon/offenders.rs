@@ -50,6 +50,7 @@ impl Worker for Offenders {
 
     fn tick(&mut self) {
         let Some(reading) = self.enforcer.view().limiter.as_ref().map(Reading::take) else { return };
+        let reading = reading.inspect(|reading| reading.log_news(self.readings.back().map(|last| &**last)));
         self.complaint.note(reading.map(|reading| self.readings.push_back(reading.into())));
         if self.readings.len() > READINGS {
             self.readings.pop_front();
@@ -66,6 +67,14 @@ impl Reading {
         let counts =
             limiter.offenders()?.into_iter().map(|(source, reason, slot, count)| ((source, reason, slot), count));
         Ok(Self { time: kernel::now(), counts: counts.collect() })
+    }
+
+    fn log_news(&self, last: Option<&Self>) {
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            let news = self.counts.keys().filter(|key| last.is_none_or(|last| !last.counts.contains_key(key)));
+            news.take(MAX_SHOWN)
+                .for_each(|(source, reason, _)| tracing::debug!("refusing {source}: {}", reason.name()));
+        }
     }
 
     /// From then until now, worst first.

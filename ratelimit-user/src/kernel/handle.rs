@@ -8,8 +8,9 @@ use ratelimit_common::{
     address::{Client, Family},
     budgets,
     challenge::Challenges,
-    flows::Table,
+    flows::{Direction, Flow, FlowKeying, Flows},
     layout::{Clients, Controls, NO_RULE_SLOT, Rule, State},
+    packet::Packet,
     tally::Count,
 };
 
@@ -53,7 +54,13 @@ impl Handle {
 
     /// The flows that this host and its guests have begun. None without the egress program.
     pub fn outbound_flows(&self) -> Result<Option<usize>> {
-        Ok(Maps::start_of::<Table>(&self.maps.flows)?.map(|table| table.count(clock::now())))
+        Ok(Maps::start_of::<Flows>(&self.maps.flows)?.map(|flows| flows.outbound.count(clock::now())))
+    }
+
+    /// Which side began the flow that a packet would arrive in, if it is under way and counts as established.
+    pub fn direction_of(&self, packet: &Packet) -> Result<Option<Direction>> {
+        let (key, now) = (FlowKeying::new(self.slots.secret).key(Flow::arriving(packet)), clock::now());
+        Ok(Maps::start_of::<Flows>(&self.maps.flows)?.and_then(|flows| flows.direction(key, now)))
     }
 
     pub fn has_flows(&self) -> bool {

@@ -18,7 +18,6 @@ use super::{
     maps::Maps,
     network::{self, Interface},
     pins::{self, Pins},
-    program::Program,
     tallies::Tallies,
     transmit::Transmitters,
 };
@@ -77,13 +76,13 @@ impl Limiter {
         let slots = manifest.map_or_else(RuleSlots::default, |manifest| manifest.slots);
         let path = DataPath::new(Maps::open(pins.as_ref())?, slots);
 
-        let (mut attachments, mut egresses) = (Vec::new(), Egresses::default());
+        let egresses = Egresses::inherit(&setup.instance, pins.as_ref(), &network::interfaces()?)?;
+        let mut attachments = Vec::new();
         if let Some(pins) = &pins {
             let attachment = |name: String, link| {
                 anyhow::Ok(Attachment { tallies: Tallies::open(Some(pins), &name)?, name, link, refusal: None })
             };
             pins.finish_renaming()?;
-            egresses = Egresses::inherit(pins, &network::interfaces()?)?;
             for name in pins.interfaces()? {
                 attachments.push(attachment(name, None)?);
             }
@@ -334,14 +333,6 @@ impl Limiter {
 
     pub fn manual_entries(&self) -> Result<ManualEntries> {
         ManualEntries::open(&self.path.maps)
-    }
-
-    pub fn log_diagnostics(&mut self) {
-        self.attachments
-            .0
-            .iter_mut()
-            .filter_map(|attachment| attachment.link.as_mut()?.program.as_mut())
-            .for_each(Program::log_diagnostics);
     }
 }
 

@@ -19,6 +19,7 @@ use tracing::warn;
 use super::{
     clock, clsact,
     map::{self, Kind, Map},
+    network,
     sys::{self, RawMap},
 };
 use crate::{config::Instance, policy::RuleSlots};
@@ -36,8 +37,6 @@ const INCOMING: &str = "incoming";
 pub const LINK: &str = "link-";
 pub const PROGRAM: &str = "program-";
 pub const EGRESS: &str = "egress-";
-/// A tc filter in somebody else's qdisc, and in one of ours.
-pub const FILTERS: [&str; 2] = ["filter-", "qdisc-"];
 /// An interface's counters: today's, and those that layout 1 left.
 const TALLIES: [&str; 2] = ["tallies-", "counters-"];
 /// Layout 1 had it in place of `defence`.
@@ -182,14 +181,7 @@ impl Pins {
         let mut names = self.names()?;
         // The links go first, and the manifest last, so that what a crash leaves is still recognised.
         names.sort_by_key(|name| (name == MANIFEST, !name.starts_with(LINK)));
-        for name in &names {
-            for (kind, owns_qdisc) in FILTERS.into_iter().zip([false, true]) {
-                name.strip_prefix(kind)
-                    .and_then(|index| index.parse().ok())
-                    .inspect(|&index| clsact::detach(index, owns_qdisc));
-            }
-            self.remove(name)?;
-        }
+        names.iter().try_for_each(|name| self.remove(name))?;
         // The shared parent goes too, unless another instance is using it.
         self.folder.ancestors().take(2).for_each(|folder| drop(fs::remove_dir(folder)));
         Ok(!names.is_empty())
@@ -225,12 +217,14 @@ pub fn tallies(interface: &str) -> [String; 2] {
 
 /// Whether a pin is of a kind that comes and goes.
 pub fn is_optional(name: &str) -> bool {
-    [LINK, PROGRAM, EGRESS, OLD_SIGHTINGS].iter().chain(&FILTERS).chain(&TALLIES).any(|kind| name.starts_with(kind))
+    [LINK, PROGRAM, EGRESS, OLD_SIGHTINGS].iter().chain(&TALLIES).any(|kind| name.starts_with(kind))
 }
 
 /// Removes an instance's limiter, whatever version made it. False if there was none.
 pub fn remove_pins(instance: &Instance) -> io::Result<bool> {
-    Pins::at(instance).remove_all()
+    let had_pins = Pins::at(instance).remove_all()?;
+    let interfaces = network::interfaces().map_err(io::Error::other)?;
+    Ok(interfaces.iter().filter(|interface| clsact::detach(instance, interface.index)).count() > 0 || had_pins)
 }
 
 /// The instance whose pinned link is attached to an interface.

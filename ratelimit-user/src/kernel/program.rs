@@ -8,7 +8,6 @@ use aya::{
     maps::Map,
     programs::{ProgramError, SchedClassifier, Xdp},
 };
-use aya_log::EbpfLogger;
 use ratelimit_common::layout::{ProgramConfig, Variant};
 
 use super::{requirements, sys};
@@ -17,8 +16,6 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/ratelimit.o");
 
 pub struct Program {
     pub fd: OwnedFd,
-    /// Logs what the program has reported.
-    diagnostics: Option<Box<dyn FnMut() + Send>>,
 }
 
 impl Program {
@@ -31,11 +28,10 @@ impl Program {
         let mut object = Self::open(config, maps, debug)?;
         let name = Variant::of(config.features).program;
         let program: &mut Xdp = object.program_mut(name).context("the object has no program")?.try_into()?;
-        program.load().map_err(refusal)?;
+        program.load().map_err(|error| refusal("XDP", error))?;
         let fd = program.fd()?.as_fd().try_clone_to_owned()?;
         tracing::debug!("the verifier went through {:?} instructions", program.info()?.verified_instruction_count());
-        let logger = debug.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        Ok(Self { fd, diagnostics: logger.map(|mut logger| Box::new(move || logger.flush()) as _) })
+        Ok(Self { fd })
     }
 
     pub fn load_egress<'a>(
@@ -46,7 +42,7 @@ impl Program {
         let mut object = Self::open(config, maps, debug)?;
         let program: &mut SchedClassifier =
             object.program_mut("ratelimit_out").context("the object has no program")?.try_into()?;
-        program.load().map_err(refusal)?;
+        program.load().map_err(|error| refusal("egress", error))?;
         Ok(program.fd()?.as_fd().try_clone_to_owned()?)
     }
 
@@ -55,8 +51,6 @@ impl Program {
         maps: impl Iterator<Item = (&'a str, BorrowedFd<'a>)>,
         debug: bool,
     ) -> Result<Ebpf> {
-        // aya-log's levels count up from 1 for errors. At 0 the verifier removes every message.
-        let level: u8 = if debug { 4 } else { 0 };
         let object = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(if debug {
@@ -66,9 +60,6 @@ impl Program {
             })
             .override_global("CONFIG", bytemuck::bytes_of(config), true)
             .override_global("LIMITS", bytemuck::bytes_of(&config.limits), true)
-            .override_global(aya_log::LEVEL, &level, true)
-            // Small, so that a flood loses messages rather than filling the log.
-            .map_max_entries("AYA_LOGS", 16 * 1024)
             .load(OBJECT)
             .map_err(|error| requirements::explain(anyhow::Error::new(error).context("cannot open the XDP program")))?;
 
@@ -85,17 +76,11 @@ impl Program {
     }
 
     pub fn from_pin(fd: OwnedFd) -> Self {
-        Self { fd, diagnostics: None }
-    }
-
-    pub fn log_diagnostics(&mut self) {
-        if let Some(flush) = &mut self.diagnostics {
-            flush();
-        }
+        Self { fd }
     }
 }
 
-fn refusal(error: ProgramError) -> anyhow::Error {
+fn refusal(kind: &str, error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
     let end: Vec<&str> = log.lines().rev().take(200).collect();
@@ -105,5 +90,5 @@ fn refusal(error: ProgramError) -> anyhow::Error {
     };
     let cause =
         end.iter().find(|line| !line.is_empty() && !is_summary(line)).unwrap_or(&"--log-level debug shows more");
-    requirements::explain(anyhow!(io_error).context(format!("the kernel refused the XDP program ({cause})")))
+    requirements::explain(anyhow!(io_error).context(format!("the kernel refused the {kind} program ({cause})")))
 }

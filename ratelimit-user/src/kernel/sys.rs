@@ -21,7 +21,7 @@ use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_
 use ratelimit_common::{
     cache::Cache,
     challenge::Challenges,
-    flows::{Flows, Table},
+    flows::Flows,
     layout::{Clients, Rule, RuleBanks, State},
 };
 use rustix::{
@@ -386,7 +386,7 @@ macro_rules! shared_with_the_kernel {
     )*};
 }
 
-shared_with_the_kernel!(State, Cache, Flows, Table, Clients, Challenges);
+shared_with_the_kernel!(State, Cache, Flows, Clients, Challenges);
 
 impl Mapped<RuleBanks> {
     /// Writes the bank that packets are not reading, and turns them to it.

@@ -166,7 +166,7 @@ impl Model {
     /// Does what the egress program would with a packet that leaves.
     pub fn send(&self, packet: &Packet, sender: Sender, now: u64) {
         if self.config.features.has(Features::FLOWS) {
-            flows::sent(self, packet, sender, now);
+            flows::sent(self, packet, sender, || false, now);
         }
     }
 

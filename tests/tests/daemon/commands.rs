@@ -109,7 +109,7 @@ fn a_spoofed_flood_shows_in_the_status_and_the_log_until_it_ends() {
 }
 
 #[test]
-fn the_data_path_reports_only_at_debug() {
+fn a_refused_source_is_logged_only_at_debug() {
     for (level, reports) in [("debug", true), ("info", false)] {
         let sandbox = Sandbox::enter();
         let (daemon, program) = idle_daemon(&sandbox, &format!("--rate 1/h --log-level {level}"));

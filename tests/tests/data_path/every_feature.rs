@@ -33,7 +33,7 @@ fn every_algorithm_and_feature_works_in_one_program() {
     let entry = |n: u32| format!("10.7.{}.{}\n2001:db8:{:x}::/48\n", n / 128, n % 128 * 2, 2 * n + 2);
     sandbox.write("deny.txt", (0..2000).map(entry).collect::<String>());
     let config = sandbox.write("all.toml", CONFIG);
-    let _daemon = Daemon::start(&format!("--iface d0 --config {config} --for 1h"));
+    let _daemon = Daemon::start(&format!("--iface d0 --config {config} --for 1h --log-level debug"));
 
     let program = Program::on("d0");
     for source in [A, "2001:db8:1::1"] {

@@ -8,6 +8,7 @@ mod defence;
 mod differential;
 mod every_feature;
 mod exact;
+mod flows;
 mod frames;
 mod leases;
 mod nat64;

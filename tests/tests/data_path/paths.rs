@@ -10,10 +10,12 @@ use ratelimit_tests::{
 };
 
 const SOURCES: [&str; 4] = ["10.0.0.1", "10.0.0.2", "2001:db8:0:1::1", "2001:db8:0:2::1"];
-/// The first two take the copy of the short path that knows only `--rate`.
-const CONFIGS: [&str; 4] = [
+/// Each copy of the short path has at least one.
+const CONFIGS: [&str; 6] = [
     "rate = '30/s'\nburst = 4",
     "rate = '4000/s'\nburst = 600",
+    "rate = '30/s'\nburst = 4\nspare_outbound = true",
+    "rate = '4000/s'\nburst = 600\nauto = true",
     "rate = '2000/s'\nalgorithm = 'sliding-window'\ndeny = '10.0.0.2'",
     "rate = '30/s'\nburst = 4\nrule = [
         { name = 'bytes', ports = 1, rate = '900B/s', algorithm = 'fixed-window' },
@@ -51,6 +53,10 @@ fn slow_they_agree_on_any_sequence_of_packets_sets_bans_allows_and_reloads() {
 
         let (sender, port) = (from(source).payload(rng.usize(..200)), rng.u16(1..=3));
         let frame = if rng.bool() { sender.udp(port) } else { sender.syn(port) };
+        if limiters[0].policy.config.spare_outbound && port == 3 {
+            let host = if source.contains(':') { "2001:db8:ffff::2" } else { "192.0.2.2" };
+            limiters.iter().for_each(|limiter| limiter.send(&from(host).to(source).port(port).udp(40_000)));
+        }
         let ([short, full], twin) = (&limiters, tagged(&frame, &[0x8100]));
         let copies = rng.choice([1, 3, 3, 400]).unwrap();
         assert_eq!(short.passed(&frame, copies), full.passed(&twin, copies), "step {step}");
@@ -67,5 +73,5 @@ fn slow_they_agree_on_any_sequence_of_packets_sets_bans_allows_and_reloads() {
         limiters.iter().for_each(|limiter| limiter.wait(pause));
     }
     use Reason::*;
-    assert_eq!(seen, [Allowed, WithinLimit, Denied, Banned, OverLimit].into());
+    assert_eq!(seen, [Allowed, WithinLimit, Denied, Banned, OverLimit, Outbound].into());
 }

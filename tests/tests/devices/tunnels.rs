@@ -1,6 +1,6 @@
 //! Devices whose frames have no Ethernet header.
 
-use ratelimit_tests::{Sandbox, eventually};
+use ratelimit_tests::{Sandbox, eventually, sh};
 
 use crate::{addressed, delivered, mode, on_both, start};
 
@@ -40,4 +40,10 @@ fn ip_in_ip_tunnels_are_limited_by_the_inner_source() {
     }
     let daemon = start(&host, "--iface tipip --iface tsit");
     assert_eq!(["10.0.1.1", "fd00:1::1"].map(|address| delivered(&daemon, &peer, address)), [3, 3]);
+
+    // What leaves has no Ethernet header either.
+    host.write("config.toml", "spare_outbound = true\ndeny = ['10.0.1.2', 'fd00:1::2']");
+    daemon.run("reload").ok();
+    sh("ping -c 1 -W 60 10.0.1.2 && ping -c 1 -W 60 fd00:1::2");
+    assert_eq!(daemon.count(&[("reason", "outbound")]), 2);
 }

@@ -96,7 +96,11 @@ pub fn edit_manifest(change: impl FnOnce(&mut [u8])) -> Vec<u8> {
 
 /// As `bpftool link detach` does, to the only link.
 pub fn detach_link() {
-    let link = open_pin(&names_in(PINS).into_iter().find(|name| name.starts_with("link-")).unwrap());
+    detach_pinned(&names_in(PINS).into_iter().find(|name| name.starts_with("link-")).unwrap());
+}
+
+pub fn detach_pinned(name: &str) {
+    let link = open_pin(name);
     bpf(LINK_DETACH, &[link.as_raw_fd() as u64]).unwrap();
 }
 

@@ -2,6 +2,7 @@
 
 mod bpf;
 mod crashes;
+mod egress;
 mod every_step;
 mod hosts;
 mod interfaces;

@@ -24,6 +24,13 @@ impl Release {
         Self::new(sandbox, |object| code_sections(object).into_iter().for_each(|code| object[code.start] = 0xff))
     }
 
+    /// As `unloadable`, but only for the egress program, whose section is the shortest.
+    pub fn with_unloadable_egress(sandbox: &Sandbox) -> Self {
+        Self::new(sandbox, |object| {
+            object[code_sections(object).iter().min_by_key(|code| code.len()).unwrap().start] = 0xff
+        })
+    }
+
     /// It loads, but a driver refuses it for an interface with jumbo frames.
     pub fn without_jumbo_frames(sandbox: &Sandbox) -> Self {
         Self::new(sandbox, |object| {

@@ -106,14 +106,15 @@ fn a_restart_with_other_interfaces_lets_go_of_the_old_ones() {
 #[test]
 fn the_pins_are_those_of_layout_2() {
     let _host = quiet_host();
-    let _daemon = Daemon::start(THREE);
+    let _daemon = Daemon::start(&format!("{THREE} --auto"));
     let pins = bpf::pinned();
     let maps = pins.iter().filter(|(name, info)| info.contains_key("map_id") && *name != "manifest");
     let shapes: Vec<_> = maps
         .map(|(name, map)| format!("{name} {} {}:{}", map["map_type"], map["key_size"], map["value_size"]))
         .collect();
-    let expected = "bans 1 24:32, buckets 9 8:40, cache 2 4:1966088, defence 2 4:9043968, logs 9 8:48, offenders 9 24:8, \
-                    overrides 11 24:16, peers 1 24:8, reports 1 24:8, state 2 4:803968, tallies-d0 6 4:1536";
+    let expected = "bans 1 24:32, buckets 9 8:40, cache 2 4:1966376, challenges 2 4:8, clients 2 4:8, defence 2 4:9043968, \
+                    flows 2 4:8, logs 9 8:48, offenders 9 24:8, overrides 11 24:16, peers 1 24:8, reports 1 24:8, \
+                    state 2 4:803968, tallies-d0 6 4:1536";
     assert_eq!(shapes.join(", "), expected);
 
     let manifest: serde_json::Value = serde_json::from_slice(&bpf::edit_manifest(|_| {})).unwrap();

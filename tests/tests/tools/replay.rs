@@ -100,6 +100,17 @@ fn what_local_addresses_sent_is_left_out() {
 }
 
 #[test]
+fn what_local_addresses_sent_begins_their_flows() {
+    let (host, resolver, client) = (from("192.0.2.2"), from("10.0.0.1").port(53), from("10.0.0.2"));
+    let lookups = (1..=20).flat_map(|port| [host.port(port).to("10.0.0.1").udp(53), resolver.udp(port)]);
+    let echoes = (0..20).flat_map(|_| [client.udp(7), host.port(7).to("10.0.0.2").udp(40_000)]);
+    let traffic = Traffic::at_once(lookups.chain(echoes));
+    let report = traffic.report("--rate 3/h --spare-outbound --local 192.0.2.2");
+    assert_eq!(report["reasons"], json!({"outbound": 20, "within_limit": 3, "over_limit": 17}));
+    assert_says(&traffic.report("--rate 3/h --spare-outbound")["notes"], &["no reply was spared"]);
+}
+
+#[test]
 fn a_dry_run_counts_apart() {
     let report = Traffic::default().with(0, 0, 5, &udp("10.0.0.1")).report("--rate 2/s --dry-run");
     assert_eq!((counts(&report), &report["sources"][0]["would_drop"]), ([5, 2, 0], &json!(3)));
