@@ -3,13 +3,14 @@
 use std::{sync::LazyLock, time::Duration};
 
 use anyhow::{Result, ensure};
-use redis::{Script, ScriptInvocation};
+use redis::{Cmd, ErrorKind, RedisError, Script, ServerErrorKind};
 use tokio::{sync::mpsc::Receiver, task::JoinSet, time::timeout};
 
 use super::{
     connection::{Connection, lua},
     keys::{Keys, meter},
     query::{self, Query},
+    timeouts::within,
 };
 use crate::policy::requests::{Answer, Charge, Mode};
 
@@ -22,30 +23,32 @@ const HOLD: Duration = Duration::from_millis(1);
 pub const CHARGE_SCRIPT: &str = lua!("charge");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(CHARGE_SCRIPT));
 
-/// Gives `CHARGE_SCRIPT` its keys and arguments.
-pub fn invocation<'a>(script: &'a Script, keys: &Keys, queries: &[(&[Charge], Mode)]) -> ScriptInvocation<'a> {
-    let mut invocation = script.prepare_invoke();
-    // With the start of their keys.
-    let (mut known, mut key) = (Vec::<(_, String)>::new(), Vec::new());
+/// The call of `CHARGE_SCRIPT`. It is written into one buffer, where redis's `ScriptInvocation` has one for each key.
+pub fn invocation(script: &Script, keys: &Keys, queries: &[(&[Charge], Mode)]) -> Cmd {
+    let count = queries.iter().map(|(charges, _)| charges.len()).sum::<usize>();
+    let mut command = Cmd::with_capacity(2 * count + 32, 128 * count + 256);
+    command.arg("EVALSHA").arg(script.get_hash()).arg(count);
+    // The different terms, each with the start of its keys, and which of them each charge has.
+    let (mut known, mut numbers, mut key) = (Vec::<(_, String)>::new(), Vec::with_capacity(count), Vec::new());
     for &(charges, mode) in queries {
         for (place, charge) in (1..).zip(charges) {
             let Charge { rule, algorithm, rate, capacity, cost, max_delay_ns, dry_run, .. } = charge;
             let (meter, period) = (meter(*algorithm), rate.pace().period_ns.div_ceil(1000));
             let flags = (dry_run, mode == Mode::Spend, place == charges.len());
             let terms = (rule, (meter, rate.count, period, capacity, cost, max_delay_ns / 1000, flags));
-            let index = known.iter().position(|(each, _)| *each == terms).unwrap_or(known.len());
-            invocation.arg(index);
-            if index == known.len() {
-                invocation.arg(terms.1);
+            let number = known.iter().position(|(each, _)| *each == terms).unwrap_or(known.len());
+            numbers.push((number, (number == known.len()).then_some(terms.1)));
+            if number == known.len() {
                 known.push((terms, keys.budget("gate", *dry_run, rule, meter, "")));
             }
             key.clear();
-            key.extend_from_slice(known[index].1.as_bytes());
+            key.extend_from_slice(known[number].1.as_bytes());
             key.extend_from_slice(&charge.key.hex());
-            invocation.key(&key[..]);
+            command.arg(&key[..]);
         }
     }
-    invocation
+    command.arg(numbers);
+    command
 }
 
 /// Saves the first requests two round trips each.
@@ -58,9 +61,12 @@ pub async fn serve(connection: Connection, keys: Keys, time_limit: Duration, mut
     let (mut in_flight, mut batch) = (JoinSet::new(), Vec::new());
     while queries.recv_many(&mut batch, MAX_BATCH).await > 0 {
         let (connection, batch) = (connection.clone(), std::mem::take(&mut batch));
-        let script = invocation(&SCRIPT, &keys, &Vec::from_iter(batch.iter().map(|each| (&*each.charges, each.mode))));
+        let command = invocation(&SCRIPT, &keys, &Vec::from_iter(batch.iter().map(|each| (&*each.charges, each.mode))));
         in_flight.spawn(async move {
-            let answers = connection.run_within(time_limit, &script).await.and_then(|numbers| split(numbers, &batch));
+            let answers = within(time_limit, run(&connection, &command))
+                .await
+                .flatten()
+                .and_then(|numbers| split(numbers, &batch));
             query::answer_all(batch, answers);
         });
         if queries.len() < MAX_BATCH {
@@ -70,6 +76,15 @@ pub async fn serve(connection: Connection, keys: Keys, time_limit: Duration, mut
             in_flight.join_next().await;
         }
     }
+}
+
+async fn run(connection: &Connection, command: &Cmd) -> Result<Vec<u8>> {
+    let is_unknown = |error: &RedisError| error.kind() == ErrorKind::Server(ServerErrorKind::NoScript);
+    match connection.call(command.query_async(&mut connection.redis.clone())).await {
+        Err(error) if is_unknown(&error) => prepare(connection).await?,
+        answer => return Ok(answer?),
+    }
+    Ok(connection.call(command.query_async(&mut connection.redis.clone())).await?)
 }
 
 /// The answers in what the script returns.

@@ -1,12 +1,9 @@
 //! Runs scripts and commands on one connection to Redis.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use anyhow::Result;
-use redis::{FromRedisValue, ScriptInvocation, aio::MultiplexedConnection};
+use redis::{FromRedisValue, RedisResult, ScriptInvocation, aio::MultiplexedConnection};
 
 use super::{
     health::Counters,
@@ -29,16 +26,13 @@ pub struct Connection {
 
 impl Connection {
     pub async fn run<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T> {
-        self.run_within(RESPONSE_TIMEOUT, script).await
+        Ok(within(RESPONSE_TIMEOUT, self.call(script.invoke_async(&mut self.redis.clone()))).await??)
     }
 
-    pub async fn run_within<T: FromRedisValue>(
-        &self,
-        time_limit: Duration,
-        script: &ScriptInvocation<'_>,
-    ) -> Result<T> {
+    /// Counts the call of a script, and the junk that it met.
+    pub async fn call<T>(&self, script: impl Future<Output = RedisResult<(u64, T)>>) -> RedisResult<T> {
         self.counters.calls.fetch_add(1, Relaxed);
-        let (junk, answer) = within(time_limit, script.invoke_async(&mut self.redis.clone())).await??;
+        let (junk, answer) = script.await?;
         self.counters.junk.fetch_add(junk, Relaxed);
         Ok(answer)
     }

@@ -12,7 +12,8 @@ impl Cluster {
         let grace = self.settings.timeout / 8;
         let deadline = Instant::now() + self.settings.timeout - grace;
         if lock(&self.health).is_starting() {
-            let _ = timeout_at(deadline, self.started()).await;
+            // Boxed, so that every other request has a smaller future to move.
+            let _ = Box::pin(timeout_at(deadline, self.started())).await;
         }
         let (query, mut result) = Query::new(charges, mode);
         if lock(&self.queries).as_ref().is_none_or(|queries| queries.try_send(query).is_err()) {

@@ -40,9 +40,10 @@ fn three_gates_and_a_hundred_clients_get_exactly_the_limit() {
 
 #[test]
 fn a_key_known_to_be_refused_costs_no_round_trip() {
-    let (sandbox, _redis) = (Sandbox::enter(), Redis::start());
+    let (sandbox, redis) = (Sandbox::enter(), Redis::start());
     let [first, second] = Node::fleet(&sandbox, &config("rate = '5/h'"));
     assert_eq!(first.client().admitted("api", "k", 3), 3);
+    redis.ask(&["SCRIPT", "FLUSH"]);
     assert_eq!(second.client().take("api", "k")["remaining"], 1);
     assert_eq!(second.client().admitted("api", "k", 500), 1);
     assert_eq!(second.metric("cluster_gate_decisions_total{by=\"redis\"}"), 3);

@@ -42,8 +42,10 @@ impl Server {
         // Real time must not expire anything, so the script leaves its wish in a hash.
         let source = source.replace("'PX', life_ms)", "'KEEPTTL') redis.call('HSET', 'lives', key, life_ms)");
         let source = source.replace("'PEXPIRE', key", "'HSET', 'lives', key");
-        let connection = redis::Client::open("redis://127.0.0.1").unwrap().get_connection().unwrap();
-        Self { connection, script: Script::new(&source), expiries: Vec::new() }
+        let mut connection = redis::Client::open("redis://127.0.0.1").unwrap().get_connection().unwrap();
+        let script = Script::new(&source);
+        script.load(&mut connection).unwrap();
+        Self { connection, script, expiries: Vec::new() }
     }
 
     fn reset(&mut self) {
@@ -60,7 +62,7 @@ impl Server {
         let expired = Vec::from_iter(self.expiries.extract_if(.., |(_, end)| *end <= now).map(|(key, _)| key));
         redis::pipe().del((expired, "lives")).set("now", now).exec(&mut self.connection).unwrap();
         let (junk, packed): (u64, Vec<u8>) =
-            invocation(&self.script, &Keys::new("t"), queries).invoke(&mut self.connection).unwrap();
+            invocation(&self.script, &Keys::new("t"), queries).query(&mut self.connection).unwrap();
         for (key, life_ms) in self.connection.hgetall::<_, Vec<(String, u64)>>("lives").unwrap() {
             self.expiries.retain(|(known, _)| *known != key);
             self.expiries.push((key, now + life_ms * 1000));
