@@ -1,11 +1,14 @@
 //! `cargo xtask dist`: a .deb, and a tarball of the same files for /usr/local.
 
+mod portable;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{setup, vm};
+pub use self::portable::Program;
+use crate::architecture::Architecture;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SHIPPED: &str = "ratelimit-user/dist";
@@ -19,6 +22,12 @@ const CONFFILES: &[(&str, &str)] = &[("fail2ban/ratelimit.conf", "/etc/fail2ban/
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// The processor to build for [default: this machine's]
+    #[arg(long, conflicts_with = "binary")]
+    arch: Option<Architecture>,
+    /// Cargo's profile; `release` is quicker to build
+    #[arg(long, default_value = "dist", conflicts_with = "binary")]
+    profile: String,
     /// Package this ratelimit-user, and not a new, fully optimised build
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
@@ -29,8 +38,8 @@ pub struct Options {
 
 pub fn run(shell: &Shell, options: &Options) -> Result<()> {
     let binary = match &options.binary {
-        Some(binary) => binary.canonicalize().with_context(|| format!("cannot read {}", binary.display()))?,
-        None => vm::build(shell, &["build", "--profile", "dist", "--bin", "ratelimit-user"])?,
+        Some(binary) => Program::given(shell, binary)?,
+        None => Program::build(shell, options.arch.unwrap_or(Architecture::HOST), &options.profile)?,
     };
     let output = options.output.as_ref().map_or(Ok("target/dist".into()), std::path::absolute)?;
     let output = shell.create_dir(output)?;
@@ -41,17 +50,17 @@ pub fn run(shell: &Shell, options: &Options) -> Result<()> {
 }
 
 /// Lays out what both packages have in `folder`, for use at `prefix`.
-fn stage(shell: &Shell, binary: &Path, folder: &Path, prefix: &str) -> Result<()> {
-    setup::packages(shell, &["binutils", "dpkg-dev"])?;
+fn stage(shell: &Shell, binary: &Program, folder: &Path, prefix: &str) -> Result<()> {
     let (program, share) = (shell.create_dir(folder.join("bin"))?.join("ratelimit-user"), folder.join("share"));
-    cmd!(shell, "strip -o {program} {binary}").quiet().run()?;
+    let (triplet, unstripped) = (binary.architecture.triplet(), &binary.path);
+    cmd!(shell, "{triplet}-strip -o {program} {unstripped}").quiet().run()?;
     for (name, path) in COMPLETIONS {
         // Only Debian's zsh looks in the first, and only under /usr.
         let path =
             if prefix == "/usr" { path.to_string() } else { path.replace("vendor-completions", "site-functions") };
-        shell.write_file(share.join(path), cmd!(shell, "{binary} completions {name}").output()?.stdout)?;
+        shell.write_file(share.join(path), binary.output(shell, &["completions", name])?)?;
     }
-    let manual = cmd!(shell, "{binary} manual").output()?.stdout;
+    let manual = binary.output(shell, &["manual"])?;
     shell.write_file(
         share.join("man/man8/ratelimit-user.8.gz"),
         cmd!(shell, "gzip -9n").stdin(manual).output()?.stdout,
@@ -82,9 +91,9 @@ fn set_modes(shell: &Shell, folder: &Path) -> Result<()> {
     Ok(cmd!(shell, "chmod -R u=rwX,go=rX,a-s {folder}").quiet().run()?)
 }
 
-fn tarball(shell: &Shell, binary: &Path, output: &Path) -> Result<PathBuf> {
+fn tarball(shell: &Shell, binary: &Program, output: &Path) -> Result<PathBuf> {
     let scratch = tempfile::tempdir()?;
-    let (scratch, name) = (scratch.path(), format!("ratelimit-{VERSION}-linux-{}", std::env::consts::ARCH));
+    let (scratch, name) = (scratch.path(), format!("ratelimit-{VERSION}-linux-{}", binary.architecture.machine()));
     stage(shell, binary, &scratch.join(&name), "/usr/local")?;
     set_modes(shell, &scratch.join(&name))?;
     let path = output.join(format!("{name}.tar.gz"));
@@ -92,7 +101,7 @@ fn tarball(shell: &Shell, binary: &Path, output: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-pub fn deb(shell: &Shell, binary: &Path, output: &Path) -> Result<PathBuf> {
+pub fn deb(shell: &Shell, binary: &Program, output: &Path) -> Result<PathBuf> {
     let scratch = tempfile::tempdir()?;
     let (root, shipped) = (scratch.path().join("root"), shell.current_dir().join(SHIPPED));
     stage(shell, binary, &root.join("usr"), "/usr")?;
@@ -105,11 +114,8 @@ pub fn deb(shell: &Shell, binary: &Path, output: &Path) -> Result<PathBuf> {
     let scripts = shipped.join("debian");
     cmd!(shell, "cp -r {scripts} root/DEBIAN").quiet().run()?;
 
-    // dpkg-shlibdeps works only in a source package.
-    shell.write_file("debian/control", "Source: ratelimit\n")?;
-    let libraries = cmd!(shell, "dpkg-shlibdeps -O root/usr/bin/ratelimit-user").read()?;
-    let libraries = libraries.trim_start_matches("shlibs:Depends=");
-    let architecture = cmd!(shell, "dpkg --print-architecture").read()?;
+    let libraries = format!("libc6 (>= {}), libgcc-s1", binary.glibc(shell)?);
+    let architecture = binary.architecture.debian();
     let usage = cmd!(shell, "du -sk --apparent-size root").read()?;
     let size = usage.split('\t').next().unwrap_or_default();
     let fields =

@@ -62,10 +62,15 @@ fn cargo<'a>(shell: &'a Shell, verb: &str, linker: Option<&Path>) -> Result<Cmd<
     Ok(command)
 }
 
+pub fn active_toolchain(shell: &Shell) -> Result<String> {
+    let active =
+        cmd!(shell, "rustup show active-toolchain").read().context("building for another target needs rustup")?;
+    Ok(active.split(' ').next().unwrap_or(RUST).to_owned())
+}
+
 fn toolchain(shell: &Shell) -> Result<String> {
     if cmd!(shell, "rustc --version").read()?.split(' ').nth(1) == Some(RUST) {
-        let active = cmd!(shell, "rustup show active-toolchain").read().context("building for BPF needs rustup")?;
-        return Ok(active.split(' ').next().unwrap_or(RUST).to_owned());
+        return active_toolchain(shell);
     }
     cmd!(shell, "rustup toolchain install {RUST} --profile minimal --component clippy").run()?;
     Ok(RUST.to_owned())
@@ -87,7 +92,7 @@ fn linker(shell: &Shell) -> Result<PathBuf> {
 }
 
 /// Into the sysroot, because cargo hashes the absolute path of `core` anywhere else into symbol names.
-fn install_rust_source(shell: &Shell, toolchain: &str) -> Result<()> {
+pub fn install_rust_source(shell: &Shell, toolchain: &str) -> Result<()> {
     let source = "lib/rustlib/src";
     let installed = PathBuf::from(cmd!(shell, "rustup run {toolchain} rustc --print sysroot").read()?).join(source);
     if installed.join("rust/library").exists()

@@ -1,5 +1,7 @@
 //! `cargo xtask`: everything that is done to the project rather than by it.
 
+mod architecture;
+mod debian;
 mod dist;
 mod ebpf;
 mod proxies;
@@ -66,7 +68,7 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?);
     match Task::parse() {
-        Task::Setup => setup::for_tests(&shell),
+        Task::Setup => setup::packages(&shell, setup::TEST_PACKAGES).and_then(|()| proxies::fetch(&shell)),
         Task::BuildEbpf { check } => ebpf::build(&shell, check),
         Task::Lint => test::lint(&shell),
         Task::Test { arguments } => test::test(&shell, &arguments),

@@ -6,10 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use crate::{architecture::Architecture, debian::Archive};
+
 const TRAEFIK: &str = "traefik=3.7";
 /// The first Debian with a Caddy of 2.11.3 or later, which treats the snippet's placeholders differently.
-const CADDY_SOURCE: &str =
-    "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian forky main";
+const CADDY_SOURCE: &str = "http://deb.debian.org/debian forky";
 
 type Fetch = fn(&Shell, &Path) -> Result<&'static str>;
 
@@ -34,22 +35,8 @@ fn traefik(shell: &Shell, scratch: &Path) -> Result<&'static str> {
     Ok("root/bin/traefik")
 }
 
-/// With package lists of its own, so that the host's apt never sees that Debian.
 fn caddy(shell: &Shell, scratch: &Path) -> Result<&'static str> {
-    shell.write_file("sources.list", CADDY_SOURCE)?;
-    shell.create_dir("lists/partial")?;
-    let scratch = scratch.display();
-    let options = &[
-        format!("-oDir::Etc::SourceList={scratch}/sources.list"),
-        format!("-oDir::Etc::SourceParts={scratch}/lists/partial"),
-        format!("-oDir::State::Lists={scratch}/lists"),
-        format!("-oDir::Cache={scratch}"),
-        "-oAPT::Sandbox::User=root".into(),
-    ];
-    cmd!(shell, "apt-get -q {options...} update").run()?;
-    cmd!(shell, "apt-get -q {options...} download caddy/forky").run()?;
-    let archive = shell.read_dir(".")?.into_iter().filter(|path| path.extension().is_some_and(|kind| kind == "deb"));
-    cmd!(shell, "dpkg-deb --extract {archive...} root").run()?;
+    Archive::open(shell, &[CADDY_SOURCE], Architecture::HOST)?.unpack(&["caddy"], &scratch.join("root"))?;
     Ok("root/usr/bin/caddy")
 }
 

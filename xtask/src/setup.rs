@@ -15,7 +15,6 @@ pub const TEST_PACKAGES: &[&str] = &[
     "groff-base",
     "systemd",
     "binutils",
-    "dpkg-dev",
     "nftables",
     "prometheus",
     "fail2ban",
@@ -32,11 +31,6 @@ pub const TEST_PACKAGES: &[&str] = &[
 ];
 pub const BENCH_PACKAGES: &[&str] =
     &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools", "memcached"];
-
-pub fn for_tests(shell: &Shell) -> Result<()> {
-    packages(shell, TEST_PACKAGES)?;
-    crate::proxies::fetch(shell)
-}
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()

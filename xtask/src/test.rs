@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, release, setup, vm};
+use crate::{ebpf, proxies, release, setup, vm};
 
 /// Builds as the user, and runs only the finished programs as root.
 pub fn root_runner() -> Vec<&'static str> {
@@ -12,7 +12,10 @@ pub fn root_runner() -> Vec<&'static str> {
 }
 
 pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
-    setup::for_tests(shell)?;
+    setup::packages(shell, setup::TEST_PACKAGES)?;
+    if let Err(error) = proxies::fetch(shell) {
+        eprintln!("warning: {error:#}\nThe tests that need it will fail.");
+    }
     release::install(shell)?;
     let runner = root_runner();
     // The tests of the `tests` package run this binary, which cargo does not know.

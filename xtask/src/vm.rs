@@ -5,19 +5,17 @@ mod kernel;
 mod qemu;
 
 use std::{
-    path::PathBuf,
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use self::{guest::Guest, kernel::Kernel, qemu::Machine};
-use crate::{dist, setup};
+use crate::{architecture::Architecture, dist, setup};
 
-const HOST_PACKAGES: &[&str] = &["qemu-system-x86", "cpio", "binutils"];
+const HOST_PACKAGES: &[&str] = &["cpio", "binutils"];
 /// Each takes one core and up to 2 GB.
 const AT_ONCE: usize = 2;
 /// Test programs, each with the arguments that pick its tests. Those marked `ignore` can run nowhere else.
@@ -27,14 +25,20 @@ const SUITES: &[(&str, &str)] = &[
     ("lifecycle", "--skip slow_ --skip store::"),
     ("devices", "--include-ignored"),
     ("package", "--ignored"),
+    ("daemon", "the_headline_command"),
 ];
+/// The others are slow to build and to emulate, and test what does not depend on the processor.
+const ARM64_SUITES: &[&str] = &["data_path", "daemon"];
 
 #[derive(clap::Args)]
 pub struct Options {
     /// A series of Debian's kernels (repeatable)
     #[arg(long, value_name = "SERIES", default_values = ["6.1", "6.12"])]
     kernel: Vec<String>,
-    /// A test program to run (repeatable); all by default
+    /// The guest's processor
+    #[arg(long, default_value = "amd64")]
+    arch: Architecture,
+    /// A test program to run (repeatable); by default all, or on arm64 data_path and daemon
     #[arg(long, value_parser = SUITES.iter().map(|suite| suite.0).collect::<Vec<_>>())]
     test: Vec<String>,
     /// Give up on a test program after this many minutes
@@ -51,25 +55,30 @@ pub fn run(shell: &Shell, options: &Options) -> Result<()> {
         "the guest is made of this machine's own programs and Debian's kernels: run this on Debian 12 for x86-64, \
          where a container will do"
     );
-    setup::packages(shell, &[HOST_PACKAGES, guest::PACKAGES].concat())?;
-    let kernels = options.kernel.iter().map(|series| Kernel::fetch(shell, series)).collect::<Result<Vec<_>>>()?;
+    let architecture = options.arch;
+    install(shell, architecture)?;
+    let kernels = options.kernel.iter().map(|series| Kernel::fetch(shell, series, architecture));
+    let kernels = kernels.collect::<Result<Vec<_>>>()?;
 
-    let suites =
-        SUITES.iter().filter(|suite| options.test.is_empty() || options.test.iter().any(|name| name == suite.0));
-    let binary = build(shell, &["build", "--bin", "ratelimit-user"])?;
+    let suites = SUITES.iter().filter(|(name, _)| match &options.test[..] {
+        [] => architecture == Architecture::Amd64 || ARM64_SUITES.contains(name),
+        chosen => chosen.iter().any(|each| each == name),
+    });
+    let binary = architecture.build(shell, &["build", "--bin", "ratelimit-user"])?;
     let (mut guests, mut machines) = (Vec::new(), Vec::new());
     for (name, selection) in suites {
-        let mut guest = Guest::new(shell)?;
+        let mut guest = Guest::new(shell, architecture)?;
         guest.add_program(&binary)?;
         if *name == "package" {
-            dist::deb(shell, &binary, &guest.programs())?;
+            dist::deb(shell, &dist::Program::given(shell, &binary)?, &guest.programs())?;
         }
-        let program = guest.add_program(&build(shell, &["test", "--no-run", "--test", name])?)?;
+        let program = guest.add_program(&architecture.build(shell, &["test", "--no-run", "--test", name])?)?;
         let arguments = selection.split(' ').chain(options.arguments.iter().map(String::as_str));
         guest.set_command([program.as_str()].into_iter().chain(arguments))?;
         for kernel in &kernels {
             machines.push(Machine {
                 name: format!("{name} on {}", kernel.release),
+                architecture,
                 image: kernel.image(),
                 initramfs: guest.initramfs(kernel)?,
                 // A second CPU is slow to emulate, and only the data path's verdicts depend on one.
@@ -99,23 +108,21 @@ pub fn run(shell: &Shell, options: &Options) -> Result<()> {
 
 /// Runs the benchmark on a CPU whose clock advances by one nanosecond for each instruction.
 pub fn count_instructions(shell: &Shell) -> Result<()> {
-    setup::packages(shell, &[HOST_PACKAGES, guest::PACKAGES].concat())?;
-    let (kernel, mut guest) = (Kernel::fetch(shell, "6.12")?, Guest::new(shell)?);
-    guest.add_program(&build(shell, &["build", "--release", "--bin", "ratelimit-user"])?)?;
-    let bench = guest.add_program(&build(shell, &["build", "--release", "--bin", "bench"])?)?;
+    let architecture = Architecture::Amd64;
+    install(shell, architecture)?;
+    let (kernel, mut guest) = (Kernel::fetch(shell, "6.12", architecture)?, Guest::new(shell, architecture)?);
+    guest.add_program(&architecture.build(shell, &["build", "--release", "--bin", "ratelimit-user"])?)?;
+    let bench = guest.add_program(&architecture.build(shell, &["build", "--release", "--bin", "bench"])?)?;
     guest.set_command([bench.as_str()].into_iter())?;
     let (image, initramfs) = (kernel.image(), guest.initramfs(&kernel)?);
-    Machine { name: String::new(), image, initramfs, cpus: 1, counts_instructions: true }.run(Duration::from_mins(30))
+    Machine { name: String::new(), architecture, image, initramfs, cpus: 1, counts_instructions: true }
+        .run(Duration::from_mins(30))
 }
 
-/// Runs cargo with arguments that end in a target's name, and returns that program.
-pub fn build(shell: &Shell, arguments: &[&str]) -> Result<PathBuf> {
-    let name = arguments.last().copied().unwrap_or_default();
-    let messages = cmd!(shell, "cargo {arguments...} --locked --message-format json-render-diagnostics").read()?;
-    let mut messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    messages
-        .find_map(|message| {
-            message["executable"].as_str().filter(|_| message["target"]["name"] == name).map(From::from)
-        })
-        .with_context(|| format!("cargo did not build {name}"))
+fn install(shell: &Shell, architecture: Architecture) -> Result<()> {
+    let emulator = match architecture {
+        Architecture::Amd64 => "qemu-system-x86",
+        Architecture::Arm64 => "qemu-system-arm",
+    };
+    setup::packages(shell, &[&[emulator], HOST_PACKAGES, guest::PACKAGES].concat())
 }

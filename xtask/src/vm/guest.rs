@@ -1,8 +1,10 @@
-//! The guest's files: a small Debian with systemd, copied from this machine, and the programs under test.
+//! The guest's files: a small Debian with systemd, and the programs under test. That Debian is copied from this
+//! machine, or for another processor is unpacked from its packages.
 
 use std::{
     collections::BTreeSet,
     fs::File,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -11,7 +13,14 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use xshell::{Shell, cmd};
 
-use super::kernel::Kernel;
+use super::{
+    kernel::{DEBIAN_12, Kernel},
+    qemu,
+};
+use crate::{
+    architecture::Architecture,
+    debian::{Archive, cached},
+};
 
 pub const PACKAGES: &[&str] = &[
     "coreutils",
@@ -53,20 +62,44 @@ const FILES: &[(&str, &str)] = &[
 
 pub struct Guest<'a> {
     shell: &'a Shell,
+    architecture: Architecture,
+    /// Only for another processor than the host's.
+    unpacked: Option<PathBuf>,
     /// Its `root` is laid over the host's files.
     scratch: TempDir,
     from_host: BTreeSet<PathBuf>,
 }
 
+fn is_wanted(path: &&str) -> bool {
+    !LEFT_OUT.iter().any(|part| path.contains(part))
+}
+
+fn unpack_debian(shell: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    let packages = [PACKAGES, &["libgcc-s1"]].concat();
+    // A new list of packages gets a new folder.
+    let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(&packages);
+    cached(shell, &format!("vm/debian-{}-{id:x}", architecture.debian()), |root| {
+        for folder in ["bin", "sbin", "lib"] {
+            shell.create_dir(root.join("usr").join(folder))?;
+            std::os::unix::fs::symlink(Path::new("usr").join(folder), root.join(folder))?;
+        }
+        let archive = Archive::open(shell, DEBIAN_12, architecture)?;
+        archive.unpack(&archive.with_dependencies(&packages)?, root)
+    })
+}
+
 impl<'a> Guest<'a> {
-    pub fn new(shell: &'a Shell) -> Result<Self> {
+    pub fn new(shell: &'a Shell, architecture: Architecture) -> Result<Self> {
         let scratch = tempfile::tempdir_in(shell.create_dir("target/vm")?)?;
-        let mut guest = Self { shell, scratch, from_host: BTreeSet::new() };
-        let listed = cmd!(shell, "dpkg-query --listfiles {PACKAGES...}").read()?;
-        let wanted = listed.lines().filter(|path| !LEFT_OUT.iter().any(|part| path.contains(part)));
-        let files: Vec<PathBuf> =
-            wanted.map(PathBuf::from).filter(|path| path.is_absolute() && path.is_file()).collect();
-        guest.add_libraries_of(&files)?;
+        let unpacked = (architecture != Architecture::HOST).then(|| unpack_debian(shell, architecture)).transpose()?;
+        let mut guest = Self { shell, architecture, unpacked, scratch, from_host: BTreeSet::new() };
+        let mut files = Vec::new();
+        if guest.unpacked.is_none() {
+            let listed = cmd!(shell, "dpkg-query --listfiles {PACKAGES...}").read()?;
+            let wanted = listed.lines().filter(is_wanted).map(PathBuf::from);
+            files.extend(wanted.filter(|path| path.is_absolute() && path.is_file()));
+            guest.add_libraries_of(&files)?;
+        }
         let checkout = cmd!(shell, "find {CHECKOUT...} -type f").read()?;
         for file in files.into_iter().chain(checkout.lines().map(|path| shell.current_dir().join(path))) {
             guest.add_from_host(&file)?;
@@ -123,9 +156,11 @@ impl<'a> Guest<'a> {
     /// Returns its path in the guest.
     pub fn add_program(&mut self, program: &Path) -> Result<String> {
         let path = format!("opt/{}", program.file_name().context("a program has no name")?.display());
-        let copy = self.root().join(&path);
-        cmd!(self.shell, "strip --strip-debug -o {copy} {program}").quiet().run()?;
-        self.add_libraries_of(&[program.into()])?;
+        let (copy, triplet) = (self.root().join(&path), self.architecture.triplet());
+        cmd!(self.shell, "{triplet}-strip --strip-debug -o {copy} {program}").quiet().run()?;
+        if self.unpacked.is_none() {
+            self.add_libraries_of(&[program.into()])?;
+        }
         Ok(format!("/{path}"))
     }
 
@@ -133,8 +168,8 @@ impl<'a> Guest<'a> {
     pub fn set_command<'b>(&self, words: impl Iterator<Item = &'b str>) -> Result<()> {
         let command = words.map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect::<Vec<_>>().join(" ");
         // Two at once even on one CPU, as tests spend much of their time waiting.
-        let script =
-            format!("echo booted >/dev/ttyS1\nchmod 1777 /tmp\nRUST_TEST_THREADS=2 {command}\necho $? >/dev/ttyS1\n");
+        let port = qemu::board(self.architecture).second_port;
+        let script = format!("echo booted >{port}\nchmod 1777 /tmp\nRUST_TEST_THREADS=2 {command}\necho $? >{port}\n");
         Ok(self.shell.write_file(self.root().join("tests.sh"), script)?)
     }
 
@@ -151,8 +186,12 @@ impl<'a> Guest<'a> {
         let path = self.scratch.path().join(&kernel.release);
         let mut initramfs = File::create(&path)?;
         let from_host: String = self.from_host.iter().map(|path| format!(".{}\n", path.display())).collect();
-        let _inside = shell.push_dir(&root);
-        for (folder, names) in [(Path::new("/"), from_host), (&root, cmd!(shell, "find . -mindepth 1").read()?)] {
+        let list = |folder: &Path| cmd!(shell, "find {folder} -mindepth 1 -printf './%P\n'").read();
+        let mut layers = vec![(Path::new("/"), from_host), (&root, list(&root)?)];
+        if let Some(unpacked) = &self.unpacked {
+            layers.insert(0, (unpacked, Vec::from_iter(list(unpacked)?.lines().filter(is_wanted)).join("\n")));
+        }
+        for (folder, names) in layers {
             let cpio = cmd!(shell, "cpio --create --format newc --owner 0:0 --quiet --directory {folder}");
             initramfs.write_all(&cpio.stdin(names).output()?.stdout)?;
         }

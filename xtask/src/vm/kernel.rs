@@ -1,12 +1,18 @@
 //! Debian's cloud kernels, downloaded and unpacked but never installed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::setup;
+use crate::{
+    architecture::Architecture,
+    debian::{Archive, cached, extract_all},
+    setup,
+};
 
+pub const DEBIAN_12: &[&str] =
+    &["http://deb.debian.org/debian bookworm", "http://deb.debian.org/debian-security bookworm-security"];
 const MODULES: &[&str] = &["veth", "tun", "8021q", "bonding", "bridge", "wireguard", "ipip", "sit"];
 
 pub struct Kernel {
@@ -14,43 +20,48 @@ pub struct Kernel {
     pub root: PathBuf,
 }
 
+fn newest(names: &str, prefix: &str, architecture: Architecture) -> Result<String> {
+    let suffix = format!("-cloud-{}", architecture.debian());
+    let numbers = |name: &&str| name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u32>>();
+    names.lines().filter(|name| name.ends_with(&suffix)).max_by_key(numbers).map(String::from).with_context(|| {
+        format!("apt has no {prefix}*{suffix}: Debian 12 has 6.1 and 6.12, with bookworm-security as a source")
+    })
+}
+
 impl Kernel {
     /// The newest of a series, such as 6.1.
-    pub fn fetch(shell: &Shell, series: &str) -> Result<Self> {
+    pub fn fetch(shell: &Shell, series: &str, architecture: Architecture) -> Result<Self> {
+        let prefix = format!("linux-image-{series}.");
+        if architecture != Architecture::HOST {
+            let archive = Archive::open(shell, DEBIAN_12, architecture)?;
+            let package = newest(&archive.names_from(&prefix)?, &prefix, architecture)?;
+            return Self::unpacked(shell, &package, |root| archive.unpack(&[&package], root));
+        }
+        let from_hosts_index = || {
+            let package = newest(&cmd!(shell, "apt-cache pkgnames {prefix}").read()?, &prefix, architecture)?;
+            Self::unpacked(shell, &package, |root| {
+                let downloads = tempfile::tempdir()?;
+                let _inside = shell.push_dir(downloads.path());
+                cmd!(shell, "apt-get download -q -o APT::Sandbox::User=root {package}").run()?;
+                extract_all(shell, root)
+            })
+        };
         // Debian drops a kernel from its mirrors soon after the next, so an old index names one that is gone.
-        Self::fetch_indexed(shell, series).or_else(|_| {
+        from_hosts_index().or_else(|_| {
             setup::as_root(shell, "apt-get").args(["update", "-q"]).ignore_status().run()?;
-            Self::fetch_indexed(shell, series)
+            from_hosts_index()
         })
     }
 
-    fn fetch_indexed(shell: &Shell, series: &str) -> Result<Self> {
-        let prefix = format!("linux-image-{series}.");
-        let names = cmd!(shell, "apt-cache pkgnames {prefix}").read()?;
-        let numbers =
-            |name: &&str| name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u32>>();
-        let package =
-            names.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers).with_context(|| {
-                format!(
-                    "apt has no {prefix}*-cloud-amd64: Debian 12 has 6.1 and 6.12, with bookworm-security as a source"
-                )
-            })?;
-
+    fn unpacked(shell: &Shell, package: &str, unpack: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
         let release = package.trim_start_matches("linux-image-").to_owned();
-        let cache = shell.create_dir("target/vm")?;
-        let root = cache.join(&release);
-        if !root.exists() {
-            let scratch = tempfile::tempdir_in(cache)?;
-            let _inside = shell.push_dir(scratch.path());
-            cmd!(shell, "apt-get download -q -o APT::Sandbox::User=root {package}").run()?;
-            let archive = shell.read_dir(".")?;
-            cmd!(shell, "dpkg-deb --extract {archive...} root").run()?;
-            if shell.path_exists("root/usr/lib/modules") {
-                cmd!(shell, "ln -s usr/lib root/lib").run()?;
+        let root = cached(shell, &format!("vm/{release}"), |root| {
+            unpack(root)?;
+            if root.join("usr/lib/modules").exists() {
+                std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
             }
-            cmd!(shell, "/sbin/depmod --basedir root {release}").run()?;
-            std::fs::rename(scratch.path().join("root"), &root)?;
-        }
+            Ok(cmd!(shell, "/sbin/depmod --basedir {root} {release}").run()?)
+        })?;
         Ok(Self { release, root })
     }
 

@@ -10,18 +10,47 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::architecture::Architecture;
+
 /// A boot takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(180);
 const PARAMETERS: &[&str] = &[
-    "console=ttyS0 loglevel=4 panic=-1 oops=panic no_timer_check ratelimit.vm",
+    "loglevel=4 panic=-1 oops=panic no_timer_check ratelimit.vm",
     "rdinit=/lib/systemd/systemd systemd.unit=tests.service systemd.show_status=no",
     // Hardening only slows an emulator down. Above all, it translates a program anew at every random address.
     "norandmaps mitigations=off init_on_alloc=0 hardened_usercopy=off cryptomgr.notests",
 ];
 
+pub struct Board {
+    cpu: &'static str,
+    /// They connect the character device `report` to `second_port`.
+    arguments: &'static [&'static str],
+    console: &'static str,
+    pub second_port: &'static str,
+}
+
+pub fn board(architecture: Architecture) -> Board {
+    match architecture {
+        Architecture::Amd64 => Board {
+            cpu: "qemu64,+rdrand",
+            arguments: &["-serial", "chardev:report"],
+            console: "console=ttyS0",
+            second_port: "/dev/ttyS1",
+        },
+        // The core of Graviton 2 and Ampere Altra.
+        Architecture::Arm64 => Board {
+            cpu: "neoverse-n1",
+            arguments: &["-machine", "virt", "-device", "pci-serial,chardev=report"],
+            console: "console=ttyAMA0",
+            second_port: "/dev/ttyS0",
+        },
+    }
+}
+
 pub struct Machine {
     /// Goes before each line that the guest prints.
     pub name: String,
+    pub architecture: Architecture,
     pub image: PathBuf,
     pub initramfs: PathBuf,
     pub cpus: u32,
@@ -30,19 +59,20 @@ pub struct Machine {
 
 impl Machine {
     pub fn run(&self, limit: Duration) -> Result<()> {
-        let port = tempfile::NamedTempFile::new()?;
+        let (port, board) = (tempfile::NamedTempFile::new()?, board(self.architecture));
         let (cpu, clock, parameters): (_, &[_], &[_]) = if self.counts_instructions {
             ("max", &["-icount", "shift=0,sleep=off"], &["ratelimit.icount tsc=reliable tsc_early_khz=1000000"])
         } else {
-            ("qemu64,+rdrand", &[], &[])
+            (board.cpu, &[], &[])
         };
-        let mut qemu = Command::new("qemu-system-x86_64")
+        let mut qemu = Command::new(format!("qemu-system-{}", self.architecture.machine()))
             .args(clock)
             // With a thread for each CPU, QEMU may run a stale copy of code that the kernel has patched, and crash it.
             .args(["-accel", "tcg,thread=single", "-cpu", cpu, "-smp", &self.cpus.to_string()])
             .args(["-m", "2G", "-no-reboot", "-nodefaults", "-nic", "none", "-display", "none"])
-            .args(["-serial", "stdio", "-serial", &format!("file:{}", port.path().display())])
-            .args(["-append", &[PARAMETERS, parameters].concat().join(" ")])
+            .args(["-serial", "stdio", "-chardev", &format!("file,id=report,path={}", port.path().display())])
+            .args(board.arguments)
+            .args(["-append", &[&[board.console], PARAMETERS, parameters].concat().join(" ")])
             .args([Path::new("-kernel"), &self.image, Path::new("-initrd"), &self.initramfs])
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
