@@ -28,6 +28,8 @@ pub const TEST_PACKAGES: &[&str] = &[
     "nsd",
     "unbound",
     "bind9-dnsutils",
+    "tshark",
+    "sudo",
 ];
 pub const BENCH_PACKAGES: &[&str] =
     &["iproute2", "nftables", "iptables", "nginx-light", "redis-server", "redis-tools", "memcached"];

@@ -1,7 +1,9 @@
 //! The real binary, as an operator uses it.
 
+mod added_rules;
 mod bans;
 mod busy;
+mod capture;
 mod check;
 mod commands;
 mod errors;
@@ -10,6 +12,7 @@ mod leftovers;
 mod limits;
 mod lists;
 mod metrics;
+mod overrides;
 mod reload;
 mod traffic;
 

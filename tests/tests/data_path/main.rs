@@ -4,6 +4,7 @@ mod algorithms;
 mod bans;
 mod budgets;
 mod challenges;
+mod content;
 mod defence;
 mod differential;
 mod every_feature;
