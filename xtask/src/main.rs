@@ -35,6 +35,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Feed mutated input to each parser, and compare the bytecode with `replay`
+    Fuzz(test::Fuzz),
     /// Measure the release build against its rivals
     Bench {
         /// Sections to run; all by default
@@ -72,6 +74,7 @@ fn main() -> Result<()> {
         Task::BuildEbpf { check } => ebpf::build(&shell, check),
         Task::Lint => test::lint(&shell),
         Task::Test { arguments } => test::test(&shell, &arguments),
+        Task::Fuzz(options) => test::fuzz(&shell, &options),
         Task::Bench { sections } => test::bench(&shell, &sections),
         Task::Vm(options) => vm::run(&shell, &options),
         Task::Dist(options) => dist::run(&shell, &options),

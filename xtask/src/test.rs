@@ -7,7 +7,7 @@ use crate::{ebpf, proxies, release, setup, vm};
 
 /// Builds as the user, and runs only the finished programs as root.
 pub fn root_runner() -> Vec<&'static str> {
-    let sudo = r#"target.'cfg(target_os = "linux")'.runner = ["sudo", "--preserve-env=RATELIMIT_TEST_SEED,RUST_TEST_THREADS"]"#;
+    let sudo = r#"target.'cfg(target_os = "linux")'.runner = ["sudo", "--preserve-env=RATELIMIT_TEST_SEED,RATELIMIT_FUZZ_SECONDS,RUST_TEST_THREADS"]"#;
     if setup::is_root() { vec![] } else { vec!["--config", sudo] }
 }
 
@@ -24,6 +24,28 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     let threads = 2 * std::thread::available_parallelism()?.get();
     let _threads = shell.push_env("RUST_TEST_THREADS", shell.var("RUST_TEST_THREADS").unwrap_or(threads.to_string()));
     Ok(cmd!(shell, "cargo {runner...} test --locked --no-fail-fast {arguments...}").run()?)
+}
+
+#[derive(clap::Args)]
+pub struct Fuzz {
+    /// For each target
+    #[arg(long, default_value_t = 600)]
+    seconds: u64,
+    /// Repeats an earlier run [default: a new one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// frames, replies, rates, lists, rules, control or store; all by default
+    targets: Vec<String>,
+}
+
+pub fn fuzz(shell: &Shell, Fuzz { seconds, seed, targets }: &Fuzz) -> Result<()> {
+    setup::packages(shell, &["iproute2"])?;
+    let (runner, seed) = (root_runner(), seed.unwrap_or(std::time::UNIX_EPOCH.elapsed()?.as_secs()));
+    println!("--seed {seed}");
+    // The unoptimised build, as it is the one that checks for overflow.
+    cmd!(shell, "cargo build --locked --bins").run()?;
+    let run = cmd!(shell, "cargo {runner...} test --locked --test fuzz -- --nocapture {targets...}");
+    Ok(run.env("RATELIMIT_FUZZ_SECONDS", seconds.to_string()).env("RATELIMIT_TEST_SEED", seed.to_string()).run()?)
 }
 
 pub fn bench(shell: &Shell, sections: &[String]) -> Result<()> {
