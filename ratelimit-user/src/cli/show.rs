@@ -46,6 +46,9 @@ pub fn status(status: &Snapshot) -> Vec<String> {
     let replies = &status.replies;
     let (sources, lists) = (status.sources, &status.lists);
     let has_packets = !status.interfaces.is_empty();
+    let generic =
+        status.interfaces.iter().filter_map(|each| Some(format!("{}: {}", each.name, each.generic_reason.as_ref()?)));
+    let generic = Vec::from_iter(generic);
     let fields = [
         ("dry run", status.dry_run.then(|| "nothing is dropped".into())),
         ("stops in", status.expires_in_seconds.map(|left| seconds(left).to_string())),
@@ -53,6 +56,7 @@ pub fn status(status: &Snapshot) -> Vec<String> {
             "interfaces",
             has_packets.then(|| join(status.interfaces.iter().map(|each| format!("{} ({})", each.name, each.mode)))),
         ),
+        ("generic", (!generic.is_empty()).then(|| generic.join("; "))),
         ("unpinned", (has_packets && !status.pinned).then(|| "the limiter stops when the daemon does".into())),
         ("packets", has_packets.then(|| totals(status.packets))),
         (

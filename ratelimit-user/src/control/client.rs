@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    io::{self, BufReader, ErrorKind, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Write},
     os::unix::net::UnixStream,
     time::Duration,
 };
@@ -47,7 +47,10 @@ pub fn ask<T: DeserializeOwned>(instance: &Instance, request: &Request) -> Resul
     stream.set_read_timeout(Some(patience))?;
     let mut exchange = || -> io::Result<Reply<T>> {
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
-        Ok(serde_json::from_reader(BufReader::new(&stream))?)
+        // All of it first, as the daemon does not wait long for a reader.
+        let mut line = Vec::new();
+        BufReader::new(&stream).read_until(b'\n', &mut line)?;
+        Ok(serde_json::from_slice(&line)?)
     };
     match exchange() {
         Ok(Reply::Ok(answer)) => Ok(answer),

@@ -129,8 +129,16 @@ impl Attachments {
         Ok(())
     }
 
-    /// New links come first, as they are the likelier to fail and are undone by being dropped.
     pub fn switch(&self, steps: &mut [Step], wanted: Mode) -> Result<()> {
+        let switched = self.attach_and_swap(steps, wanted);
+        if switched.is_err() {
+            steps.iter_mut().filter_map(|step| step.attached.take()).for_each(|link| link.detach());
+        }
+        switched
+    }
+
+    /// New links come first, as they are the likelier to fail and the easier to undo.
+    fn attach_and_swap(&self, steps: &mut [Step], wanted: Mode) -> Result<()> {
         for step in steps.iter_mut().filter(|step| step.linked.is_none()) {
             if let (Some(program), Some(interface)) = (step.program.take(), &step.interface) {
                 match Link::attach(program, interface, wanted) {
@@ -167,10 +175,10 @@ impl Attachments {
             let before = old.iter().find(|attachment| attachment.name == name);
             if let Some(link) = &mut link {
                 link.program = program.or(link.program.take());
-                let why = link.fallback.as_ref().map_or(String::new(), |why| format!(" ({why})"));
+                let why = link.generic.as_ref().map_or(String::new(), |generic| format!(" ({})", generic.reason));
                 match linked {
                     None => info!("attached to {name} in {} mode{why}", link.mode),
-                    Some(_) if first => info!("took over the limiter on {name}, in {} mode", link.mode),
+                    Some(_) if first => info!("took over the limiter on {name}, in {} mode{why}", link.mode),
                     Some(_) => {}
                 }
             } else if let Some(Refusal { why, .. }) = &refusal {

@@ -91,7 +91,11 @@ impl Handle {
     pub fn interfaces(&self) -> Vec<observe::Interface> {
         let interfaces = self.interfaces.iter().map(|(name, _, link)| {
             let mode = link.as_ref().and_then(LinkStatus::mode);
-            observe::Interface { name: name.clone(), mode: mode.map_or("detached".into(), |mode| mode.to_string()) }
+            observe::Interface {
+                name: name.clone(),
+                mode: mode.map_or("detached".into(), |mode| mode.to_string()),
+                generic_reason: mode.and(link.as_ref()).and_then(LinkStatus::generic_reason),
+            }
         });
         interfaces.collect()
     }

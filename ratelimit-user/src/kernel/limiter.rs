@@ -73,7 +73,7 @@ impl Limiter {
     fn from_pins(setup: Setup, pins: Option<Pins>) -> Result<Self> {
         let manifest = pins.as_ref().map(Pins::manifest).transpose()?.flatten();
         let inherited_dry_run = manifest.as_ref().map(|manifest| manifest.dry_run);
-        let slots = manifest.map_or_else(RuleSlots::default, |manifest| manifest.slots);
+        let (slots, generic) = manifest.map(|manifest| (manifest.slots, manifest.generic)).unwrap_or_default();
         let path = DataPath::new(Maps::open(pins.as_ref())?, slots);
 
         let egresses = Egresses::inherit(&setup.instance, pins.as_ref(), &network::interfaces()?)?;
@@ -87,7 +87,7 @@ impl Limiter {
                 attachments.push(attachment(name, None)?);
             }
             for interface in network::interfaces()? {
-                let Some(link) = Link::inherit(pins, &interface)? else { continue };
+                let Some(link) = Link::inherit(pins, &interface, &generic)? else { continue };
                 match attachments.iter_mut().find(|attachment| interface.is_called(&attachment.name)) {
                     Some(attachment) => attachment.link = Some(link),
                     // It has been renamed since.
@@ -268,7 +268,8 @@ impl Limiter {
     }
 
     fn put_manifest(&self, pins: &Pins, slots: &RuleSlots) -> Result<()> {
-        pins.put_manifest(slots, self.setup.dry_run, self.setup.deadline)
+        let generic = self.attachments.0.iter().filter_map(|each| each.link.as_ref()?.generic.clone()).collect();
+        pins.put_manifest(slots, self.setup.dry_run, self.setup.deadline, generic)
     }
 
     /// The manifest comes first and the links last, so that a crash at any point leaves a state that can be opened.

@@ -10,6 +10,8 @@ use aya::programs::ProgramInfo;
 use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 
 use super::{
+    generic::Generic,
+    native,
     network::Interface,
     pins::{self, Pins},
     program::Program,
@@ -23,8 +25,7 @@ pub struct Link {
     pub ifindex: u32,
     /// Native or generic.
     pub mode: Mode,
-    /// Why it is not native.
-    pub fallback: Option<String>,
+    pub generic: Option<Generic>,
     /// None if a crash lost its pin. It is needed only to undo a swap.
     pub program: Option<Program>,
     /// It has come off, and could not be put back.
@@ -33,11 +34,15 @@ pub struct Link {
 
 /// Tells whether a link is attached, without keeping it so.
 #[derive(Clone)]
-pub struct LinkStatus(Weak<OwnedFd>, Mode);
+pub struct LinkStatus(Weak<OwnedFd>, Mode, Option<String>);
 
 impl LinkStatus {
     pub fn mode(&self) -> Option<Mode> {
         self.0.upgrade().is_some_and(|fd| is_attached(&fd)).then_some(self.1)
+    }
+
+    pub fn generic_reason(&self) -> Option<String> {
+        self.2.clone()
     }
 }
 
@@ -49,30 +54,28 @@ impl Link {
     pub fn attach(program: Program, interface: &Interface, wanted: Mode) -> Result<Self> {
         let name = &interface.name;
         let attach = |flags| sys::link_create(program.fd.as_fd(), interface.index, flags);
-        let cause = |error: std::io::Error| match error.raw_os_error() {
-            Some(libc::EOPNOTSUPP) => "its driver has no native XDP, or none at this MTU".to_owned(),
-            _ => format!(
-                "its driver refused native XDP, as some do for a large MTU, offloads or too few queues: {error}"
-            ),
+        let failure = |error: std::io::Error| match error.raw_os_error() {
+            Some(libc::EBUSY | libc::EEXIST) => anyhow!("{name}, or a device bonded with it, has another XDP program"),
+            _ => anyhow!("cannot attach to {name}: {error}"),
         };
-        let (fd, mode, fallback) = match (wanted != Mode::Generic).then(|| attach(XDP_FLAGS_DRV_MODE).map_err(cause)) {
-            Some(Ok(fd)) => (fd, Mode::Native, None),
-            Some(Err(cause)) if wanted == Mode::Native => bail!("cannot attach to {name}: {cause}; use --mode auto"),
-            refused => {
-                let fd = attach(XDP_FLAGS_SKB_MODE).map_err(|error| match error.raw_os_error() {
-                    Some(libc::EBUSY | libc::EEXIST) => {
-                        anyhow!("{name}, or a device bonded with it, has another XDP program")
-                    }
-                    _ => anyhow!("cannot attach to {name}: {error}"),
-                })?;
-                (fd, Mode::Generic, Some(refused.and_then(Result::err).unwrap_or("as --mode asks".into())))
+        let native = match wanted {
+            Mode::Generic => Err("as --mode asks".into()),
+            _ => attach(XDP_FLAGS_DRV_MODE).map_err(|error| native::refusal(program.fd.as_fd(), interface, &error)),
+        };
+        let (fd, mode, generic) = match native {
+            Ok(fd) => (fd, Mode::Native, None),
+            Err(reason) if wanted == Mode::Native => bail!("cannot attach to {name}: {reason}; or use --mode auto"),
+            Err(reason) => {
+                let (fd, generic) =
+                    Generic::attach(interface, reason, || attach(XDP_FLAGS_SKB_MODE)).map_err(failure)?;
+                (fd, Mode::Generic, Some(generic))
             }
         };
-        Ok(Self { fd: fd.into(), ifindex: interface.index, mode, fallback, program: Some(program), is_lost: false })
+        Ok(Self { fd: fd.into(), ifindex: interface.index, mode, generic, program: Some(program), is_lost: false })
     }
 
     /// The link that an earlier daemon left on this interface.
-    pub fn inherit(pins: &Pins, interface: &Interface) -> Result<Option<Self>> {
+    pub fn inherit(pins: &Pins, interface: &Interface, records: &[Generic]) -> Result<Option<Self>> {
         let index = interface.index;
         let (Some(fd), Some((id, mode))) = (pins.get(&format!("{}{index}", pins::LINK))?, interface.xdp) else {
             return Ok(None);
@@ -85,8 +88,9 @@ impl Link {
         let is_current = ProgramInfo::from_pin(pins.path(&name)).is_ok_and(|program| program.id() == id);
         let program = pins.get(&name)?.filter(|fd| is_current && sys::expect_kind(fd.as_fd(), "bpf-prog").is_ok());
         let program = program.map(Program::from_pin);
-        let fallback = (mode == Mode::Generic).then(|| "as it was attached before".into());
-        Ok(Some(Self { fd: fd.into(), ifindex: index, mode, fallback, program, is_lost: false }))
+        let record = records.iter().find(|record| record.index == index).cloned();
+        let generic = (mode == Mode::Generic).then(|| record.unwrap_or(Generic::unknown(index)));
+        Ok(Some(Self { fd: fd.into(), ifindex: index, mode, generic, program, is_lost: false }))
     }
 
     pub fn is_on(&self, interface: &Interface) -> bool {
@@ -94,7 +98,7 @@ impl Link {
     }
 
     pub fn status(&self) -> LinkStatus {
-        LinkStatus(Arc::downgrade(&self.fd), self.mode)
+        LinkStatus(Arc::downgrade(&self.fd), self.mode, self.generic.as_ref().map(|generic| generic.reason.clone()))
     }
 
     /// Attaches the same program again if someone has detached it, which takes no verifier. Says whether it did.
@@ -127,6 +131,7 @@ impl Link {
     pub fn detach(&self) {
         // It fails only if the interface is gone, which detaches as well.
         let _ = sys::link_detach(self.fd.as_fd());
+        self.generic.iter().for_each(Generic::restore_offloads);
     }
 }
 

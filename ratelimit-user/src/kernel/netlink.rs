@@ -1,6 +1,8 @@
 //! Requests to the kernel's networking, as bytes.
 
-use anyhow::{Context, Result, bail};
+use std::fmt;
+
+use anyhow::{Context, Result};
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
@@ -8,6 +10,27 @@ use netlink_sys::{Socket, protocols::NETLINK_GENERIC};
 
 /// A dump is interrupted whenever another program adds or removes one of its items.
 const DUMP_ATTEMPTS: usize = 100;
+
+const NLMSGERR_ATTR_MSG: u16 = 1;
+
+/// The kernel's own words for an error, which are its context if there are any.
+#[derive(Debug)]
+pub struct Refused(pub String);
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// `attributes` follow the error's number and the request's header.
+fn refusal(code: i32, attributes: Option<&[u8]>) -> anyhow::Error {
+    let error = anyhow::Error::new(std::io::Error::from_raw_os_error(code));
+    match attributes.and_then(|attributes| find(attributes, &[NLMSGERR_ATTR_MSG])) {
+        Some(words) => error.context(Refused(String::from_utf8_lossy(words).trim_end_matches(['\0', '.']).into())),
+        None => error,
+    }
+}
 
 fn message(kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
     let length = 16 + payload.len() as u32;
@@ -55,6 +78,8 @@ pub fn dump_generic<T>(family: &str, command: u8, read: impl Fn(&[u8]) -> Option
 
 fn exchange<T>(protocol: isize, request: &[u8], read: impl Fn(&[u8]) -> Option<T>) -> Result<Option<Vec<T>>> {
     let socket = Socket::new(protocol)?;
+    socket.set_ext_ack(true)?;
+    socket.set_cap_ack(true)?;
     socket.send(request, 0)?;
     let mut items = Vec::new();
     loop {
@@ -67,7 +92,7 @@ fn exchange<T>(protocol: isize, request: &[u8], read: impl Fn(&[u8]) -> Option<T
                 // Both start with an error's number, negated.
                 NLMSG_DONE | NLMSG_ERROR => match message.payload().first_chunk().map(|code| i32::from_ne_bytes(*code))
                 {
-                    Some(code @ ..0) => bail!(std::io::Error::from_raw_os_error(-code)),
+                    Some(code @ ..0) => return Err(refusal(-code, message.payload().get(20..))),
                     _ => return Ok(Some(items)),
                 },
                 _ => items.extend(read(message.payload())),

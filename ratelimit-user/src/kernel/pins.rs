@@ -18,6 +18,7 @@ use tracing::warn;
 
 use super::{
     clock, clsact,
+    generic::Generic,
     map::{self, Kind, Map},
     network,
     sys::{self, RawMap},
@@ -50,6 +51,8 @@ pub struct Manifest {
     deadline: Option<u64>,
     #[serde(rename = "ledger")]
     pub slots: RuleSlots,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub generic: Vec<Generic>,
 }
 
 #[derive(Clone)]
@@ -169,8 +172,14 @@ impl Pins {
         serde_json::from_value(manifest).map(Some).ok().with_context(|| self.unknown("its manifest is damaged"))
     }
 
-    pub fn put_manifest(&self, slots: &RuleSlots, dry_run: bool, deadline: Option<u64>) -> Result<()> {
-        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, deadline, slots: slots.clone() })?;
+    pub fn put_manifest(
+        &self,
+        slots: &RuleSlots,
+        dry_run: bool,
+        deadline: Option<u64>,
+        generic: Vec<Generic>,
+    ) -> Result<()> {
+        let json = serde_json::to_vec(&Manifest { layout: LAYOUT, dry_run, deadline, slots: slots.clone(), generic })?;
         let map = Map::<u32, u8>::new(map::create(MANIFEST, Kind::Array.shape(4, json.len(), 1))?);
         map.put(&0, &json)?;
         self.put(MANIFEST, map.fd())
@@ -222,7 +231,10 @@ pub fn is_optional(name: &str) -> bool {
 
 /// Removes an instance's limiter, whatever version made it. False if there was none.
 pub fn remove_pins(instance: &Instance) -> io::Result<bool> {
-    let had_pins = Pins::at(instance).remove_all()?;
+    let pins = Pins::at(instance);
+    let generic = pins.manifest().ok().flatten().map(|manifest| manifest.generic);
+    let had_pins = pins.remove_all()?;
+    generic.iter().flatten().for_each(Generic::restore_offloads);
     let interfaces = network::interfaces().map_err(io::Error::other)?;
     Ok(interfaces.iter().filter(|interface| clsact::detach(instance, interface.index)).count() > 0 || had_pins)
 }

@@ -49,6 +49,8 @@ pub struct Interface {
     pub name: String,
     /// `native` or `generic`, or `detached` while the interface is gone or has lost its program.
     pub mode: String,
+    /// Why it is not in native mode, with the fix if one is known.
+    pub generic_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -170,7 +170,7 @@ fn interfaces_of_any_kind_share_one_budget() {
     let server = UdpSocket::bind("192.0.2.2:9").unwrap();
     server.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
     let daemon = Daemon::start("--iface d0 --iface bridge --iface tun0 --rate 10/h");
-    daemon.process.await_log("bridge in generic mode (its driver has no native XDP");
+    daemon.process.await_log("bridge in generic mode (the bridge driver refused native XDP: \"Underlying driver");
 
     assert_eq!([Program::on("d0").passed(&udp(A), 3), Program::on("bridge").passed(&udp(A), 3)], [3, 3]);
     (0..20).for_each(|_| tun.write_all(&udp(A)[14..]).unwrap());

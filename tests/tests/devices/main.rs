@@ -1,6 +1,7 @@
 //! Real packets over the kinds of device that servers have. Their modules are in Debian's kernels, but not in all.
 
 mod bonds;
+mod modes;
 mod tunnels;
 mod vlans;
 

@@ -19,9 +19,13 @@ impl Release {
         })
     }
 
-    /// Every verifier refuses it, as it starts with an instruction that does not exist.
+    /// Every verifier refuses it, as each function ends in an instruction that does not exist.
     pub fn unloadable(sandbox: &Sandbox) -> Self {
-        Self::new(sandbox, |object| code_sections(object).into_iter().for_each(|code| object[code.start] = 0xff))
+        Self::new(sandbox, |object| {
+            for code in code_sections(object) {
+                object[code].chunks_mut(8).filter(|each| each[0] == 0x95).for_each(|exit| exit[0] = 0xff);
+            }
+        })
     }
 
     /// As `unloadable`, but only for the egress program, whose section is the shortest.

@@ -56,7 +56,8 @@ fn an_upgrade_that_fails_at_any_step_leaves_the_old_limiter_whole() {
     let before = state();
     let upgrade = format!("{flags} --iface added --max-sources 5000 --deny 10.0.0.0/8");
 
-    Outcome::of(&mut Release::unloadable(&sandbox).command(&upgrade)).fails(1, &["refused the XDP program"]);
+    Outcome::of(&mut Release::unloadable(&sandbox).command(&upgrade))
+        .fails(1, &["refused the XDP program (unknown opcode ff)"]);
     assert_eq!(state(), before);
     // By then `added` is attached.
     run(&format!("{upgrade} --iface lo --mode native")).fails(1, &["cannot attach to lo", "--mode auto"]);
