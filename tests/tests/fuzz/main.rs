@@ -15,16 +15,16 @@ use fastrand::Rng;
 /// Of the inputs that were accepted, and are mutated further.
 const MAX_KEPT: usize = 2000;
 
-struct Fuzzer {
+struct Fuzzer<'a> {
     /// In the short pass.
     rounds: u64,
     seeds: Vec<Vec<u8>>,
     /// What a mutation may insert, beside pieces of the seeds.
-    words: &'static [&'static [u8]],
+    words: &'a [&'a [u8]],
 }
 
-impl Fuzzer {
-    fn new(rounds: u64, seeds: impl IntoIterator<Item: AsRef<[u8]>>, words: &'static [&'static [u8]]) -> Self {
+impl<'a> Fuzzer<'a> {
+    fn new(rounds: u64, seeds: impl IntoIterator<Item: AsRef<[u8]>>, words: &'a [&'a [u8]]) -> Self {
         Self { rounds, seeds: seeds.into_iter().map(|seed| seed.as_ref().into()).collect(), words }
     }
 

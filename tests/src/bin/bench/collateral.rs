@@ -127,7 +127,8 @@ fn connections(limiter: Limiter) -> Served {
 
 pub fn run() {
     println!("| Flood | Limiter | Regulars served | Newcomers served | Budget spent |\n|---|---|--:|--:|--:|");
-    let floods: [(_, fn(Limiter) -> Served); 4] = [
+    type Measure = fn(Limiter) -> Served;
+    let floods: [(_, Measure); 4] = [
         ("2,000 heavy senders", |limiter| datagrams(limiter, 2000)),
         ("A botnet of 16,000", |limiter| datagrams(limiter, 16_000)),
         ("UDP from random sources", |limiter| datagrams(limiter, 1 << 24)),

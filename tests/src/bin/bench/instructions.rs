@@ -1,9 +1,9 @@
 //! The machine instructions that a packet takes, on an emulated CPU whose clock advances by one for each.
 
-use std::os::fd::AsFd;
+use std::{os::fd::AsFd, time::Duration};
 
 use ratelimit_tests::{
-    Sandbox,
+    Sandbox, eventually,
     flood::{Flood, baseline},
     frames::{Sender, from},
 };
@@ -11,6 +11,7 @@ use ratelimit_tests::{
 use crate::packets::{MANY, ONE, RANDOM, Subject};
 
 const PACKETS: u32 = 100_000;
+const AUTO: &str = "--auto";
 const SLOW: &str = "--rate 100/m";
 
 struct Case {
@@ -35,6 +36,12 @@ const CASES: &[Case] = &[
     udp("Random IPv4 sources", SLOW, RANDOM),
     udp("Passing 1,024 sources", "--rate 1M/s", MANY),
     udp("`sliding-window`, passing 1,024", "--rate 1M/s --algorithm sliding-window", MANY),
+    udp("`--spare-outbound`, dropping 1,024", "--rate 100/m --spare-outbound", MANY),
+    udp("`--spare-outbound`, random sources", "--rate 100/m --spare-outbound", RANDOM),
+    udp("`--auto` and a rate, passing 1,024", "--rate 1M/s --auto --attack-threshold 100M/s", MANY),
+    udp("`--auto` alone, passing 1,024", "--auto --attack-threshold 100M/s", MANY),
+    Case { frame: |sender| sender.port(123).udp(9), ..udp("`--auto`, stopping reflection", AUTO, RANDOM) },
+    udp("`--auto`, stopping junk with no trait", AUTO, RANDOM),
 ];
 
 /// Whether a nanosecond here is an instruction.
@@ -48,6 +55,14 @@ fn count(flood: &Flood, sources: &str) -> f64 {
     flood.send(PACKETS).as_nanos() as f64 / f64::from(PACKETS)
 }
 
+fn await_mitigation(subject: &Subject, flood: &Flood) {
+    eventually("the flood is stopped", || {
+        flood.send(PACKETS / 5);
+        std::thread::sleep(Duration::from_millis(100));
+        subject.daemon.count(&[("verdict", "drop")]) > 0
+    });
+}
+
 pub fn run() {
     let sandbox = Sandbox::enter();
     println!("| Traffic | Textbook | ratelimit |");
@@ -56,6 +71,9 @@ pub fn run() {
         let subject = Subject::start(&sandbox, &format!("i{index}"), flags);
         first.inspect(|command| drop(subject.daemon.run(command).ok()));
         let frame = frame(from(sources.split('/').next().unwrap()));
+        if flags == AUTO {
+            await_mitigation(&subject, &Flood::new(subject.program.fd(), sources).of(frame.clone()));
+        }
         let [bare, textbook] = ["bare_drop", "textbook"].map(baseline);
         let [bare, textbook, ours] = [bare.as_fd(), textbook.as_fd(), subject.program.fd()]
             .map(|program| count(&Flood::new(program, sources).of(frame.clone()), sources));

@@ -9,15 +9,17 @@ mod footprint;
 mod gate;
 mod instructions;
 mod netfilter;
+mod outbound;
 mod packets;
 mod replay;
 mod stores;
 
 use std::process::ExitCode;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("packets", packets::run),
     ("netfilter", netfilter::run),
+    ("outbound", outbound::run),
     ("challenges", challenges::run),
     ("collateral", collateral::run),
     ("auto", auto::run),
