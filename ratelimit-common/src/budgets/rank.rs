@@ -140,5 +140,5 @@ fn level(load: u32) -> u64 {
 #[cfg(test)]
 #[test]
 fn a_level_is_the_logarithm() {
-    assert!((0..=1_u32 << HEAVIEST).all(|load| level(load) == (load | 1).ilog2().into()));
+    assert!((0..=1_u32 << HEAVIEST >> (LIGHTEST - 1)).all(|load| level(load) == (load | 1).ilog2().into()));
 }

@@ -62,6 +62,12 @@ impl Flows {
         tables.into_iter().find(|(table, _)| table.holds(key, now)).map(|(_, direction)| direction)
     }
 
+    /// For this long, what a UDP port sends to someone unknown counts as an answer, and opens no flow.
+    #[cfg(not(target_arch = "bpf"))]
+    pub fn presume_answers(&self, port: u16, span: u32, now: u64) {
+        self.ports[usize::from(port)].crowded_until.set(seconds(now) + span);
+    }
+
     /// Records a flow that is under way.
     #[inline(always)]
     pub fn adopt(&self, atomics: impl Atomics, keying: &FlowKeying, flow: Flow, direction: Direction, now: u64) {

@@ -24,6 +24,7 @@ struct Socket {
     is_listening: bool,
     /// The interface that it is bound to, or zero.
     device: u32,
+    has_unread_data: bool,
 }
 
 fn address(bytes: &[u8]) -> Option<IpAddr> {
@@ -45,14 +46,15 @@ fn sockets(protocol: u32) -> Vec<Socket> {
         // A `struct inet_diag_req_v2`, and in answer a `struct inet_diag_msg`.
         let request = [&[family as u8, protocol as u8, 0, 0][..], &STATES.to_ne_bytes(), &[0; 48]].concat();
         let read = |message: &[u8]| {
-            let message = message.get(..44)?;
+            let message = message.get(..60)?;
             let end =
                 |at: usize, port: usize| Some((address(&message[at..at + length])?, number(&message[port..port + 2])));
-            let device = bytemuck::pod_read_unaligned(&message[40..]);
+            let device = bytemuck::pod_read_unaligned(&message[40..44]);
             Some(Socket {
                 flow: flow(protocol, end(24, 6)?, end(8, 4)?),
                 is_listening: matches!(message[1], LISTEN | CLOSE),
                 device,
+                has_unread_data: number(&message[56..60]) != 0,
             })
         };
         netlink::dump(NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, &request, read).unwrap_or_default()
@@ -90,6 +92,21 @@ fn tracked(message: &[u8]) -> Option<[Flow; 2]> {
     let (flows, status) = ([tuple(1)?, tuple(2)?], number(netlink::find(attributes, &[3])?));
     // A flood leaves many that were never answered, or never got past their SYN-ACK.
     (status & if flows[0].protocol == TCP { ASSURED } else { SEEN_REPLY } != 0).then_some(flows)
+}
+
+/// The UDP ports whose sockets have packets yet to read.
+pub fn ports_with_backlog() -> HashSet<u16> {
+    sockets(UDP).iter().filter(|socket| socket.has_unread_data).map(|socket| socket.flow.local_port as u16).collect()
+}
+
+/// The UDP ports at which this host or a guest seems to serve strangers.
+pub fn served_ports() -> HashSet<u16> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let ends = Vec::from_iter(range.split_whitespace().filter_map(|word| word.parse::<u32>().ok()));
+    let is_ephemeral = |port| matches!(ends[..], [first, last] if (first..=last).contains(&port));
+    let bound = sockets(UDP).into_iter().filter(|socket| socket.is_listening && !is_ephemeral(socket.flow.local_port));
+    let answered = all().into_iter().filter(|&(flow, way)| flow.protocol == UDP && way == Direction::Inbound);
+    bound.map(|socket| socket.flow).chain(answered.map(|(flow, _)| flow)).map(|flow| flow.local_port as u16).collect()
 }
 
 /// A flow comes twice where it is not known which side of this host began it.

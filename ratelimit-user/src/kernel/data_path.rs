@@ -1,6 +1,7 @@
 //! A policy's way into the kernel: through the maps alone if it can, or else as new programs.
 
 use std::{
+    collections::HashSet,
     os::fd::{BorrowedFd, OwnedFd},
     sync::Arc,
 };
@@ -69,6 +70,14 @@ impl Generation {
             for (flow, direction) in connections::all() {
                 flows.adopt(Local, &self.config.flow_keying, flow, direction, now);
             }
+        }
+        Ok(())
+    }
+
+    /// Keeps these ports from opening flows for so many seconds from now.
+    pub fn presume_answers(&self, ports: &HashSet<u16>, seconds: u32) -> Result<()> {
+        if let Some(flows) = Maps::start_of::<Flows>(&self.maps.flows)? {
+            ports.iter().for_each(|&port| flows.presume_answers(port, seconds, clock::now()));
         }
         Ok(())
     }

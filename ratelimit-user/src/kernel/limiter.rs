@@ -26,6 +26,10 @@ use crate::{
     policy::{Policy, RuleSlots, Site},
 };
 
+/// The most that attaching takes, and that a server takes to answer what it has queued.
+const ATTACH_SECONDS: u32 = 60;
+const BACKLOG_SECONDS: u32 = 10;
+
 /// What is fixed for a daemon's life.
 pub struct Setup {
     pub instance: Instance,
@@ -157,6 +161,10 @@ impl Limiter {
 
         let generation = next.as_ref().or(self.path.running.as_ref()).context("no program is staged")?;
         let watched = self.egresses.indexes();
+        // The egress program goes first, so that no reply is refused. Until XDP notes who spoke first, it would take
+        // each answer to a flood for a flow of this host's.
+        let servers = (has_flows && watched.is_empty()).then(connections::served_ports);
+        servers.iter().try_for_each(|ports| generation.presume_answers(ports, ATTACH_SECONDS))?;
         for step in steps.iter_mut().filter(|step| next.is_some() || step.linked.is_none()) {
             let Some(interface @ &Interface { mac, index, .. }) = step.interface.as_ref() else { continue };
             let (raw_ip, debug) = (interface.is_raw_ip()?, self.setup.debug);
@@ -186,6 +194,12 @@ impl Limiter {
         }
 
         self.path.commit(primed, clock::now);
+        if let Some((ports, running)) = servers.zip(self.path.running.as_ref()) {
+            let backlog = connections::ports_with_backlog();
+            let _ = running
+                .presume_answers(&backlog, BACKLOG_SECONDS)
+                .and(running.presume_answers(&(&ports - &backlog), 0));
+        }
         self.path.bans.keep_room_only_for(policy);
         (self.largest_packet, self.macs) = (largest_packet, macs);
         let attached = steps.iter().filter_map(|step| step.interface.as_ref()).filter(|_| has_flows);

@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 /// A length of time, such as `90s` or `1h 30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "Duration")]
 pub struct Period(pub Duration);
 
 impl Period {
@@ -21,6 +22,14 @@ impl Period {
     pub fn rounded(nanos: u64) -> Self {
         let millis = nanos.div_ceil(1_000_000);
         Self(Duration::from_millis(if millis < 10_000 { millis } else { millis.next_multiple_of(1000) }))
+    }
+}
+
+impl TryFrom<Duration> for Period {
+    type Error = &'static str;
+
+    fn try_from(duration: Duration) -> Result<Self, Self::Error> {
+        (duration <= Self::MAX).then_some(Self(duration)).ok_or("a duration is at most 10 years")
     }
 }
 

@@ -22,7 +22,7 @@ fn status_and_set_show_and_change_the_limit_in_place() {
     let (daemon, program) = idle_daemon(&sandbox, "--rate 5/h");
     assert_eq!(program.passed(&udp(A), 8), 5);
     let status = daemon.status();
-    assert_eq!(status["interfaces"], json!([{ "name": "d0", "mode": "native" }]));
+    assert_eq!(status["interfaces"], json!([{ "name": "d0", "mode": "native", "generic_reason": null }]));
     assert_eq!(status["packets"], json!({ "passed": 5, "dropped": 3, "would_drop": 0 }));
     let rule = &status["rules"][0];
     assert_eq!(

@@ -95,9 +95,9 @@ fn await_count(daemon: &Daemon, reason: &str, count: u64) {
     assert_eq!(daemon.count(&[("reason", reason)]), count);
 }
 
-/// Makes `d1` a port of `br0`, which takes its IPv4 address.
+/// Makes `d1` a port of `br0`, which takes its IPv4 address. With snooping, its IGMP reports would be a flow.
 fn move_to_bridge() {
-    sh("set -e; ip link add br0 up type bridge; ip link set d1 master br0
+    sh("set -e; ip link add br0 up type bridge mcast_snooping 0; ip link set d1 master br0
         ip address flush dev d1; ip address add 198.18.1.1/24 dev br0");
 }
 

@@ -1,10 +1,13 @@
 //! A stranger gains nothing by being answered.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::mpsc::TryRecvError,
+};
 
 use ratelimit_tests::{Container, Daemon, Sandbox, eventually, sh};
 
-use crate::{HOST, Network, at, deliver, udp_socket};
+use crate::{HOST, Network, PEER, at, await_count, deliver, udp_socket};
 
 const TEN: &str = "spare_outbound = true\nrate = '10/h'\nipv6_prefix = 128";
 
@@ -59,4 +62,27 @@ fn nor_does_a_client_of_a_server_that_is_bound_to_a_bridge() {
     let server = udp_socket(7);
     crate::bind_to_bridge(&server);
     assert_gets_ten_replies(&daemon, &peer.run(|| udp_socket(0)), &server, at(HOST[0], 7));
+}
+
+#[test]
+fn nor_one_that_is_answered_while_the_daemon_starts_or_whose_packet_was_waiting() {
+    let network = Network::new();
+    let (client, prompt, slow) = (network.peer.run(|| udp_socket(0)), udp_socket(7), udp_socket(51_820));
+    let (idle, remote) = (udp_socket(123), network.peer.run(|| udp_socket(123)));
+    client.send_to(&[0], at(HOST[0], 51_820)).unwrap();
+    let daemon = std::thread::scope(|scope| {
+        let (stop, stopped) = std::sync::mpsc::channel::<()>();
+        let (client, prompt) = (&client, &prompt);
+        scope.spawn(move || {
+            while stopped.try_recv() == Err(TryRecvError::Empty) {
+                deliver(prompt, client, deliver(client, prompt, at(HOST[0], 7), 1), 1);
+            }
+        });
+        (network.start("spare_outbound = true", ""), stop).0
+    });
+    deliver(&slow, &client, slow.recv_from(&mut [0]).unwrap().1, 1);
+    // A bound port that had nothing waiting opens flows at once.
+    deliver(&remote, &idle, deliver(&idle, &remote, at(PEER[0], 123), 1), 1);
+    await_count(&daemon, "outbound", 1);
+    assert_eq!(daemon.status()["flows"]["tracked"], 1);
 }

@@ -57,7 +57,7 @@ fn an_upgrade_that_fails_at_any_step_leaves_the_old_limiter_whole() {
     let upgrade = format!("{flags} --iface added --max-sources 5000 --deny 10.0.0.0/8");
 
     Outcome::of(&mut Release::unloadable(&sandbox).command(&upgrade))
-        .fails(1, &["refused the XDP program (unknown opcode ff)"]);
+        .fails(1, &["refused the XDP program (last insn is not an exit or jmp)"]);
     assert_eq!(state(), before);
     // By then `added` is attached.
     run(&format!("{upgrade} --iface lo --mode native")).fails(1, &["cannot attach to lo", "--mode auto"]);
@@ -113,9 +113,9 @@ fn the_pins_are_those_of_layout_2() {
     let shapes: Vec<_> = maps
         .map(|(name, map)| format!("{name} {} {}:{}", map["map_type"], map["key_size"], map["value_size"]))
         .collect();
-    let expected = "bans 1 24:32, buckets 9 8:40, cache 2 4:1966376, challenges 2 4:8, clients 2 4:8, defence 2 4:9043968, \
-                    flows 2 4:8, logs 9 8:48, offenders 9 24:8, overrides 11 24:16, peers 1 24:8, reports 1 24:8, \
-                    state 2 4:803968, tallies-d0 6 4:1536";
+    let expected = "bans 1 24:32, buckets 9 8:40, cache 2 4:1966376, challenges 2 4:13647872, clients 2 4:8388608, \
+                    defence 2 4:9043968, flows 2 4:18350080, logs 9 8:48, offenders 9 24:8, overrides 11 24:16, \
+                    peers 1 24:8, reports 1 24:8, state 2 4:803968, tallies-d0 6 4:1536";
     assert_eq!(shapes.join(", "), expected);
 
     let manifest: serde_json::Value = serde_json::from_slice(&bpf::edit_manifest(|_| {})).unwrap();

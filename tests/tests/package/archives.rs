@@ -30,6 +30,8 @@ fn scratch_host() -> (Sandbox, String, String) {
     // A container's dpkg may be told to leave out manuals, and a developer may have the package installed.
     sh("rm -rf /etc/dpkg/dpkg.cfg.d /etc/ratelimit /etc/fail2ban && mkdir /var/lib/dpkg");
     host.idle_interface("eth0");
+    // Or the shipped config would warn that this veth cannot send challenges.
+    sh("ethtool -K eth0p gro on && ip link set eth0p up");
     let paths = (host.write("ratelimit.deb", deb), host.write("ratelimit.tar.gz", tarball));
     (host, paths.0, paths.1)
 }
