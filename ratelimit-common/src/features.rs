@@ -31,8 +31,8 @@ impl Features {
     pub const BYTE_RATES: Self = Self(1 << 17);
     pub const WINDOWS: Self = Self(1 << 18);
     pub const LOGS: Self = Self(1 << 19);
-    /// The time comes from `State::simulated_time`. Only tests load the program so.
-    pub const SIMULATED_TIME: Self = Self(1 << 20);
+    /// The time comes from `State::simulated_time`. Only tests load the program so. The sign bit is the quickest to test.
+    pub const SIMULATED_TIME: Self = Self(1 << 63);
     /// The egress program is attached, so the flows are known.
     pub const FLOWS: Self = Self(1 << 21);
     pub const SPARE_OUTBOUND: Self = Self(1 << 22);
@@ -50,7 +50,7 @@ impl Features {
     /// Some rule has a payload to match, or an end.
     pub const CONDITIONS: Self = Self(1 << 32);
     /// No automatic rule is running. No policy has this: a copy of the short path does, once it has looked.
-    pub const QUIET: Self = Self(1 << 63);
+    pub const QUIET: Self = Self(1 << 20);
 
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(u64::MAX);

@@ -223,7 +223,7 @@ pub fn usual_v6(frame: impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
     let header = frame.header(0, IP + Ipv6Hdr::LEN + UdpHdr::LEN)?;
     let is_usual = header.u32(offset_of!(EthHdr, ether_type)) & !0xfff == u32::from(u16::from_be(IPV6)) << 16 | 0x6000
-        && header.u64(IP + offset_of!(Ipv6Hdr, src_addr)) != Client::NAT64;
+        && header.u64(IP + offset_of!(Ipv6Hdr, src_addr)) >> 32 != Client::NAT64 >> 32;
     is_usual.then_some(())?;
     let mut packet = Packet::EMPTY;
     ipv6_fields(header, IP, &mut packet);

@@ -1,8 +1,10 @@
 //! "Refused until", which lets a flood be dropped with no hash lookup and no write.
 
-use super::{CacheKey, MAX_HOLD_NS, Memo};
+use super::{CacheKey, Memo};
 use crate::{Host, Now, opaque::located};
 
+/// Twice that of the other caches, as each source of a wide flood pays a lookup this often.
+const MAX_HOLD_NS: u64 = 2 * super::MAX_HOLD_NS;
 /// Below this, writing the entry costs the other CPUs more than it saves.
 const MIN_HOLD_NS: u64 = 20_000;
 /// Set in a time that is the end of the refusal, not only of the hold, and so is worth a look at the fine clock.

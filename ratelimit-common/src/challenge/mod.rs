@@ -123,7 +123,8 @@ fn source<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule) -> &'a ProvenSo
     source
 }
 
-#[inline(never)]
+/// Inlined, as one more call would not fit the stack on Linux 6.1.
+#[inline(always)]
 fn admits<'a>(host: impl Host<'a>, packet: &Packet, rule: &Rule, proof: u64, now: Now) -> bool {
     if rule.proven.capacity != 0 {
         let (source, clock, cost) = (source(host, packet, rule), host.clock(), rule.proven.cost(packet, rule.cost));

@@ -81,29 +81,35 @@ pub fn channels(interface: &str) -> io::Result<Channels> {
     Ok(Channels { most: queues(1), in_use: queues(5) })
 }
 
-/// How many blocks of 32 features the kernel has, and the offload's place among them, which is no fixed one.
-fn locate(interface: &str, offload: Offload) -> io::Result<(usize, usize)> {
+/// How many blocks of 32 features the kernel has, and this one's place among them, which is no fixed one.
+fn locate(interface: &str, feature: &str) -> io::Result<(usize, usize)> {
     // SAFETY: asked for no blocks, it writes only their number.
     let blocks = unsafe { ask(interface, &[GFEATURES, 0], 2) }?[1] as usize;
     // SAFETY: three words, and a name for each feature.
     let names = unsafe { ask(interface, &[GSTRINGS, SS_FEATURES], 3 + 32 * blocks * NAME_WORDS) }?;
-    let bit = names[3..].chunks(NAME_WORDS).position(|name| text(name) == offload.name());
+    let bit = names[3..].chunks(NAME_WORDS).position(|name| text(name) == feature);
     Ok((blocks, bit.ok_or(io::ErrorKind::Unsupported)?))
+}
+
+fn is_on(interface: &str, feature: &str) -> io::Result<bool> {
+    let (blocks, bit) = locate(interface, feature)?;
+    // SAFETY: two words, and for each block those that are available, requested, active and fixed.
+    let features = unsafe { ask(interface, &[GFEATURES, blocks as u32], 2 + 4 * blocks) }?;
+    Ok(features[2 + 4 * (bit / 32) + 2] >> (bit % 32) & 1 == 1)
 }
 
 /// Those that are on.
 pub fn offloads(interface: &str) -> Vec<Offload> {
-    let is_on = |offload| {
-        let (blocks, bit) = locate(interface, offload)?;
-        // SAFETY: two words, and for each block those that are available, requested, active and fixed.
-        let features = unsafe { ask(interface, &[GFEATURES, blocks as u32], 2 + 4 * blocks) }?;
-        io::Result::Ok(features[2 + 4 * (bit / 32) + 2] >> (bit % 32) & 1 == 1)
-    };
-    [Offload::Lro, Offload::GroHw].into_iter().filter(|&offload| is_on(offload).unwrap_or(false)).collect()
+    let all = [Offload::Lro, Offload::GroHw];
+    all.into_iter().filter(|offload| is_on(interface, offload.name()).unwrap_or(false)).collect()
+}
+
+pub fn strips_vlan_tags(interface: &str) -> bool {
+    is_on(interface, "rx-vlan-hw-parse").unwrap_or(false)
 }
 
 pub fn turn_on(interface: &str, offload: Offload) -> io::Result<()> {
-    let (blocks, bit) = locate(interface, offload)?;
+    let (blocks, bit) = locate(interface, offload.name())?;
     let mut request = [vec![SFEATURES, blocks as u32], vec![0; 2 * blocks]].concat();
     request[2 + 2 * (bit / 32)..][..2].fill(1 << (bit % 32));
     // SAFETY: two words, and for each block those to change and their new values.

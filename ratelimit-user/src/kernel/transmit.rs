@@ -9,15 +9,12 @@ use anyhow::Result;
 use ratelimit_common::layout::Controls;
 use tracing::{debug, info, warn};
 
-use super::{netlink, network::Interface};
+use super::{ethtool, netlink, network::Interface};
 
 const NETDEV_GET: u8 = 1;
 const NETDEV_INDEX: u16 = 1;
 const NETDEV_XDP_FEATURES: u16 = 3;
 const XDP_XMIT: u64 = 1 << 2;
-const ETHTOOL_GET_FEATURES: u8 = 11;
-const ETHTOOL_INDEX: [u16; 2] = [1, 1];
-const ETHTOOL_ACTIVE: u16 = 4;
 
 #[derive(Default)]
 pub struct Transmitters {
@@ -33,17 +30,17 @@ impl Transmitters {
         self.veths = replying.iter().copied().filter(|each| each.is_veth).cloned().collect();
 
         let has_vlans = |each: &&&Interface| present.iter().any(|other| other.vlan_of == Some(each.index));
-        let trunks = Vec::from_iter(replying.iter().filter(has_vlans));
-        let untagging = if trunks.is_empty() { BTreeSet::new() } else { or_none(strip_vlan_tags()) };
-        for Interface { name, index, .. } in trunks {
-            if untagging.contains(index) && !self.untagging.contains(index) {
+        let untagging =
+            Vec::from_iter(replying.iter().filter(has_vlans).filter(|each| ethtool::strips_vlan_tags(&each.name)));
+        for Interface { name, index, .. } in &untagging {
+            if !self.untagging.contains(index) {
                 warn!(
                     "{name} may strip VLAN tags before XDP sees them, and challenges then leave without theirs: \
                      run `ethtool -K {name} rxvlan off`"
                 );
             }
         }
-        self.untagging = untagging;
+        self.untagging = untagging.iter().map(|each| each.index).collect();
     }
 
     /// Tells the program which are mute now.
@@ -75,22 +72,10 @@ fn or_none(indexes: Result<Vec<u32>>) -> BTreeSet<u32> {
         .collect()
 }
 
-fn index(attributes: &[u8], path: &[u16]) -> Option<u32> {
-    Some(u32::from_ne_bytes(*netlink::find(attributes, path)?.first_chunk()?))
-}
-
 fn cannot_transmit() -> Result<Vec<u32>> {
     netlink::dump_generic("netdev", NETDEV_GET, |attributes| {
         let features = u64::from_ne_bytes(*netlink::find(attributes, &[NETDEV_XDP_FEATURES])?.first_chunk()?);
-        index(attributes, &[NETDEV_INDEX]).filter(|_| features & XDP_XMIT == 0)
-    })
-}
-
-fn strip_vlan_tags() -> Result<Vec<u32>> {
-    const FEATURE: &[u8] = b"rx-vlan-hw-parse\0";
-    netlink::dump_generic("ethtool", ETHTOOL_GET_FEATURES, |attributes| {
-        // It lists the names of those that are on.
-        let active = netlink::find(attributes, &[ETHTOOL_ACTIVE])?;
-        index(attributes, &ETHTOOL_INDEX).filter(|_| active.windows(FEATURE.len()).any(|name| name == FEATURE))
+        let index = u32::from_ne_bytes(*netlink::find(attributes, &[NETDEV_INDEX])?.first_chunk()?);
+        (features & XDP_XMIT == 0).then_some(index)
     })
 }

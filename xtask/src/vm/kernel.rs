@@ -13,7 +13,8 @@ use crate::{
 
 pub const DEBIAN_12: &[&str] =
     &["http://deb.debian.org/debian bookworm", "http://deb.debian.org/debian-security bookworm-security"];
-const MODULES: &[&str] = &["veth", "tun", "8021q", "bonding", "bridge", "wireguard", "ipip", "sit"];
+const MODULES: &[&str] =
+    &["veth", "tun", "8021q", "bonding", "bridge", "wireguard", "ipip", "sit", "sch_ingress", "cls_bpf"];
 
 pub struct Kernel {
     pub release: String,
