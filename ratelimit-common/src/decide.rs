@@ -153,6 +153,7 @@ fn apply_rules<'a>(host: impl Host<'a>, path: Path, packet: &Packet, candidates:
     }
     if path == Path::Full && features.has(Features::EXTRA_RULES) {
         for _ in 0..MAX_EXTRA_RULES {
+            run.verdict = host.blur(run.verdict);
             let Some(index) = matching::first_of(host, packet, extra, now) else { break };
             let rule = host.rule(index);
             run.step(host, path, packet, rule, host.apply(packet, rule, now), now);

@@ -135,6 +135,15 @@ pub trait Host<'a>: Atomics {
         matching::first_in_force(self, low, high, extent, now)
     }
 
+    /// The same verdict. A verifier forgets what it knew of it, and so goes on from here only once.
+    fn blur(self, verdict: Verdict) -> Verdict {
+        verdict
+    }
+
+    fn first_automatic(self, packet: &Packet, now: Now) -> u32 {
+        matching::first_automatic(self, packet, now)
+    }
+
     fn is_in_force(self, index: u32, extent: Extent, now: Now) -> bool {
         matching::is_in_force(self, index, extent, now)
     }

@@ -146,6 +146,7 @@ impl Rule {
 #[cfg_attr(not(target_arch = "bpf"), derive(Zeroable))]
 #[repr(C)]
 pub struct RuleBanks {
+    /// Zero or the size of a rule, which spares a packet the multiplication.
     pub active: Word,
     /// When the last automatic rule ends.
     pub automatic_until: Word,
@@ -154,6 +155,13 @@ pub struct RuleBanks {
     /// The prefix lengths that `top` groups sources by, by slot.
     pub slot_prefix_lengths: [[u32; 2]; 2 * MAX_RULES],
     pub slot_indexes: [u8; 2 * MAX_RULES],
+}
+
+impl RuleBanks {
+    #[inline(always)]
+    pub fn active_bank(&self) -> usize {
+        self.active.get() as usize / size_of::<Rule>() % 2
+    }
 }
 
 /// A word with a cache line to itself, so that writing it slows no reader of its neighbours.

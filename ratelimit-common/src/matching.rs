@@ -119,18 +119,38 @@ pub fn is_in_force<'a>(host: impl Host<'a>, index: u32, extent: Extent, now: Now
     (rule.until == 0 || now.is_before(host, rule.until)) && payload::accepts(host, rule.payloads, extent)
 }
 
-/// The first automatic rule that matches. They follow the others, up to the first that is blank.
+/// The first automatic rule that matches.
 #[inline(always)]
 pub(crate) fn automatic_rule<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<&'a Rule> {
     // Nearly always there is none, or all have ended.
     (!host.features().has(Features::QUIET) && now.earliest < host.automatic_until()).then_some(())?;
+    // Older verifiers go through the rest of the path once for each index that they can tell apart.
+    let index = match path {
+        Path::Short if !host.features().has(Features::MATCHING) => {
+            return search_automatic(host, path, packet, now).map(|(_, rule)| rule);
+        }
+        Path::Short => search_automatic(host, path, packet, now)?.0 ^ host.state().zero.word.get() as u32,
+        Path::Full => Some(host.first_automatic(packet, now)).filter(|&index| index < MAX_RULES as u32)?,
+    };
+    Some(host.rule(index))
+}
+
+/// The body of [`Host::first_automatic`]. `MAX_RULES` if there is none.
+#[inline(always)]
+pub fn first_automatic<'a>(host: impl Host<'a>, packet: &Packet, now: Now) -> u32 {
+    search_automatic(host, Path::Full, packet, now).map_or(MAX_RULES as u32, |(index, _)| index)
+}
+
+/// They follow the other rules, up to the first that is blank.
+#[inline(always)]
+fn search_automatic<'a>(host: impl Host<'a>, path: Path, packet: &Packet, now: Now) -> Option<(u32, &'a Rule)> {
     for index in (0..MAX_AUTOMATIC).map(|offset| host.config().first_automatic + offset) {
         let rule = host.rule(index);
         if index >= MAX_RULES as u32 || rule.until == 0 {
             break;
         }
         if now.earliest < rule.until && rule.pattern.matches(packet, || first_bytes(host, path, packet)) {
-            return Some(rule);
+            return Some((index, rule));
         }
     }
     None

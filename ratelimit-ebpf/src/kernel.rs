@@ -32,7 +32,11 @@ use ratelimit_common::{
     tables::{MAX_RULES, Row},
 };
 
-use crate::{frame::Context, globals::global, maps, socket};
+use crate::{
+    frame::Context,
+    globals::{Number, global},
+    maps, socket,
+};
 
 /// The features in `CERTAIN` are on, those in neither are off, and asking about either kind costs nothing.
 #[derive(Clone, Copy)]
@@ -175,7 +179,7 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, 
     #[inline(always)]
     fn rule(self, index: u32) -> &'static Rule {
         let rules = maps::rules();
-        &rules.banks[masked(index as usize, MAX_RULES - 1)][rules.active.get() as usize % 2]
+        &rules.banks[masked(index as usize, MAX_RULES - 1)][rules.active_bank()]
     }
 
     #[inline(always)]
@@ -197,6 +201,11 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, 
     #[inline(always)]
     fn clients(self) -> &'static Clients {
         maps::clients()
+    }
+
+    #[inline(always)]
+    fn blur(self, verdict: Verdict) -> Verdict {
+        Verdict::from_number(verdict.to_number() ^ maps::state().zero.word.get())
     }
 
     #[inline(always)]
@@ -332,6 +341,8 @@ impl<const CERTAIN: u64, const OPTIONAL: u64> Host<'static> for Kernel<CERTAIN, 
         fn apply([packet: Packet, rule: Rule], now: Now) -> Reason = decide::apply_fully);
     global!(ratelimit_first_in_force(context) if Features::CONDITIONS =>
         fn first_in_force([], low: u64, high: u64, extent: Extent, now: Now) -> u32 = matching::first_in_force);
+    global!(ratelimit_first_automatic(context) if Features::AUTO =>
+        fn first_automatic([packet: Packet], now: Now) -> u32 = matching::first_automatic);
     global!(ratelimit_is_in_force(context) if Features::CONDITIONS =>
         fn is_in_force([], index: u32, extent: Extent, now: Now) -> bool = matching::is_in_force);
     global!(ratelimit_has_any_payload(context) if Features::CONDITIONS =>

@@ -393,12 +393,12 @@ impl Mapped<RuleBanks> {
     pub fn publish(&mut self, records: &[Rule], automatic_until: u64, slot_prefix_lengths: impl Fn(u32) -> [u32; 2]) {
         // SAFETY: any bytes are valid `RuleBanks`, and the kernel only reads them.
         let rules = unsafe { self.value.as_mut() };
-        let idle = (rules.active.get() + 1) % 2;
+        let idle = 1 - rules.active_bank();
         let then_blank = records.iter().copied().chain([bytemuck::Zeroable::zeroed()]);
-        rules.banks.iter_mut().zip(then_blank).for_each(|(banks, record)| banks[idle as usize] = record);
+        rules.banks.iter_mut().zip(then_blank).for_each(|(banks, record)| banks[idle] = record);
         (0..).zip(records).for_each(|(index, record)| rules.slot_indexes[record.slot as usize] = index);
         rules.automatic_until.set(automatic_until);
         (0..).zip(&mut rules.slot_prefix_lengths).for_each(|(slot, lengths)| *lengths = slot_prefix_lengths(slot));
-        rules.active.set(idle);
+        rules.active.set((idle * size_of::<Rule>()) as u64);
     }
 }
