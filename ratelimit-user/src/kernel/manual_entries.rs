@@ -15,7 +15,11 @@ use ratelimit_common::{
     layout::{OVERRIDE_FILTER_BITS, OVERRIDE_FILTER_WORDS, State},
 };
 
-use super::{map::Map, maps::Maps, sys::Mapped};
+use super::{
+    map::Map,
+    maps::Maps,
+    sys::{Mapped, wait_for_packets_in_flight},
+};
 use crate::units::{Prefix, PrefixMap};
 
 /// The filter is made anew when one entry has been removed for this many that are held, so each removal costs little.
@@ -87,6 +91,10 @@ impl ManualEntries {
         let affected = widest.iter().flat_map(|&prefix| self.own.within(prefix));
         let (keys, times): (Vec<_>, Vec<_>) = affected.map(|(inside, _)| (key(inside), self.effective(inside))).unzip();
         let written = self.map.put_all(&keys, &times).or_else(|_| self.put_each(&keys, &times));
+        // Where loads can overtake each other, a packet could else cache the old entries under the new revision.
+        if cfg!(not(target_arch = "x86_64")) {
+            wait_for_packets_in_flight();
+        }
         self.state.ban_revision.0.fetch_add(1, Release);
         if self.stale * HELD_FOR_EACH_STALE > self.own.len() {
             self.renew_filter();
