@@ -127,8 +127,17 @@ impl Process {
 
     /// The most memory that it has had, in KiB.
     pub fn peak_memory(&self) -> usize {
+        self.kibibytes("VmHWM:")
+    }
+
+    /// In KiB.
+    pub fn memory(&self) -> usize {
+        self.kibibytes("VmRSS:")
+    }
+
+    fn kibibytes(&self, field: &str) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+        status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 
     pub fn is_running(&mut self) -> bool {

@@ -37,6 +37,12 @@ enum Task {
     },
     /// Feed mutated input to each parser, and compare the bytecode with `replay`
     Fuzz(test::Fuzz),
+    /// Run every feature under changing floods, through kills, reloads and rule changes
+    Soak {
+        /// How many of those
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(20..=100_000))]
+        changes: u32,
+    },
     /// Measure the release build against its rivals
     Bench {
         /// Sections to run; all by default
@@ -75,6 +81,7 @@ fn main() -> Result<()> {
         Task::Lint => test::lint(&shell),
         Task::Test { arguments } => test::test(&shell, &arguments),
         Task::Fuzz(options) => test::fuzz(&shell, &options),
+        Task::Soak { changes } => test::soak(&shell, changes),
         Task::Bench { sections } => test::bench(&shell, &sections),
         Task::Vm(options) => vm::run(&shell, &options),
         Task::Dist(options) => dist::run(&shell, &options),

@@ -57,6 +57,11 @@ pub fn bench(shell: &Shell, sections: &[String]) -> Result<()> {
     if timed.is_empty() || !counted.is_empty() { vm::count_instructions(shell) } else { Ok(()) }
 }
 
+pub fn soak(shell: &Shell, changes: u32) -> Result<()> {
+    setup::packages(shell, &["iproute2", "nftables", "redis-server", "redis-tools"])?;
+    run_as_root(shell, "release", "soak", &[changes.to_string()])
+}
+
 pub fn demo(shell: &Shell, arguments: &[String]) -> Result<()> {
     setup::packages(shell, &["iproute2"])?;
     run_as_root(shell, "dev", "demo", arguments)

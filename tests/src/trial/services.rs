@@ -21,19 +21,29 @@ pub const DNS: u16 = 53;
 /// How long a server waits before it looks whether it should stop.
 const POLL: Duration = Duration::from_millis(50);
 
-/// Threads that repeat a step until this is dropped, and at most for `PATIENCE`.
-#[derive(Default)]
+/// Threads that repeat a step until this is dropped, and at most for `limit`.
 pub struct Loops {
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
+    limit: Duration,
+}
+
+impl Default for Loops {
+    fn default() -> Self {
+        Self::lasting(PATIENCE)
+    }
 }
 
 impl Loops {
+    pub fn lasting(limit: Duration) -> Self {
+        Self { stop: Arc::default(), threads: Vec::new(), limit }
+    }
+
     /// The thread is in the caller's namespace.
     pub fn repeat(&mut self, mut step: impl FnMut() + Send + 'static) {
-        let (stop, start) = (self.stop.clone(), Instant::now());
+        let (stop, start, limit) = (self.stop.clone(), Instant::now(), self.limit);
         self.threads.push(thread::spawn(move || {
-            while !stop.load(Relaxed) && start.elapsed() < PATIENCE {
+            while !stop.load(Relaxed) && start.elapsed() < limit {
                 step();
             }
         }));
