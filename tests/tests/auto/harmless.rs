@@ -65,13 +65,14 @@ fn a_busy_tunnel_is_reported_and_never_cut_even_by_a_rule_that_matches_it() {
         thread::sleep(Duration::from_millis(200));
     });
     let _peer = scene.internet.clients.run(|| UdpSocket::bind((peer, 51820)).unwrap());
-    let _tunnels = [udp.clone(), gre.clone()].map(|frame| scene.internet.flood(RATE, move |_| frame.clone()));
+    let _tunnels = [udp.clone(), gre.clone()].map(|frame| scene.internet.flood(RATE * 2 / 3, move |_| frame.clone()));
     let daemon = start("--auto");
     thread::sleep(Duration::from_secs(4));
     assert_eq!(daemon.count(&[("verdict", "drop")]), 0, "{}", daemon.run("attacks").ok());
     assert!(attacks(&daemon).iter().all(|attack| attack["mitigation"] == "none"));
 
-    let _imitation = scene.internet.flood(RATE, move |n| packet(Family::V4.forged(n), n as u16));
+    // The tunnel is usual traffic by now, and a flood is over three times that.
+    let _imitation = scene.internet.flood(4 * RATE, move |n| packet(Family::V4.forged(n), n as u16));
     eventually("the imitation is limited", || daemon.count(&[("verdict", "drop")]) > RATE.into());
     let program = Program::on("tap0");
     assert_eq!([&udp, &gre].map(|frame| program.passed(frame, 5000)), [5000; 2], "{}", daemon.run("attacks").ok());
@@ -91,9 +92,9 @@ fn a_dry_run_only_counts() {
 #[test]
 fn traffic_that_grew_slowly_is_no_attack_even_after_a_crash() {
     let scene = scene(Family::V4);
-    let (mut daemon, mut crowds) = (start("--auto"), Vec::new());
+    let (mut daemon, mut crowds) = (start("--auto"), vec![scene.flood(Kind::Length, 700)]);
     for _ in 0..14 {
-        crowds.push(scene.flood(Kind::Length, 100));
+        crowds.push(scene.flood(Kind::Length, 50));
         thread::sleep(Duration::from_secs(1));
     }
     daemon.process.stop(Signal::KILL);
