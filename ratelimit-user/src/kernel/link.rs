@@ -2,7 +2,10 @@
 
 use std::{
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -21,7 +24,7 @@ use crate::config::Mode;
 
 /// Dropping it detaches the program, unless the link is pinned.
 pub struct Link {
-    fd: Arc<OwnedFd>,
+    fd: OwnedFd,
     pub ifindex: u32,
     /// Native or generic.
     pub mode: Mode,
@@ -30,15 +33,18 @@ pub struct Link {
     pub program: Option<Program>,
     /// It has come off, and could not be put back.
     is_lost: bool,
+    /// As `restore` last found it.
+    is_attached: Arc<AtomicBool>,
 }
 
-/// Tells whether a link is attached, without keeping it so.
+/// Tells whether a link is attached, without keeping it so. It does not ask the kernel, whose answer waits for the RTNL
+/// lock, and so for every program swap and driver reset on the host.
 #[derive(Clone)]
-pub struct LinkStatus(Weak<OwnedFd>, Mode, Option<String>);
+pub struct LinkStatus(Weak<AtomicBool>, Mode, Option<String>);
 
 impl LinkStatus {
     pub fn mode(&self) -> Option<Mode> {
-        self.0.upgrade().is_some_and(|fd| is_attached(&fd)).then_some(self.1)
+        self.0.upgrade().is_some_and(|is_attached| is_attached.load(Relaxed)).then_some(self.1)
     }
 
     pub fn generic_reason(&self) -> Option<String> {
@@ -46,11 +52,11 @@ impl LinkStatus {
     }
 }
 
-fn is_attached(link: &OwnedFd) -> bool {
-    sys::link_target(link.as_fd()).is_ok_and(|(_, index)| index != 0)
-}
-
 impl Link {
+    fn new(fd: OwnedFd, ifindex: u32, mode: Mode, generic: Option<Generic>, program: Option<Program>) -> Self {
+        Self { fd, ifindex, mode, generic, program, is_lost: false, is_attached: Arc::new(true.into()) }
+    }
+
     pub fn attach(program: Program, interface: &Interface, wanted: Mode) -> Result<Self> {
         let name = &interface.name;
         let attach = |flags| sys::link_create(program.fd.as_fd(), interface.index, flags);
@@ -71,7 +77,7 @@ impl Link {
                 (fd, Mode::Generic, Some(generic))
             }
         };
-        Ok(Self { fd: fd.into(), ifindex: interface.index, mode, generic, program: Some(program), is_lost: false })
+        Ok(Self::new(fd, interface.index, mode, generic, Some(program)))
     }
 
     /// The link that an earlier daemon left on this interface.
@@ -90,7 +96,7 @@ impl Link {
         let program = program.map(Program::from_pin);
         let record = records.iter().find(|record| record.index == index).cloned();
         let generic = (mode == Mode::Generic).then(|| record.unwrap_or(Generic::unknown(index)));
-        Ok(Some(Self { fd: fd.into(), ifindex: index, mode, generic, program, is_lost: false }))
+        Ok(Some(Self::new(fd, index, mode, generic, program)))
     }
 
     pub fn is_on(&self, interface: &Interface) -> bool {
@@ -98,17 +104,22 @@ impl Link {
     }
 
     pub fn status(&self) -> LinkStatus {
-        LinkStatus(Arc::downgrade(&self.fd), self.mode, self.generic.as_ref().map(|generic| generic.reason.clone()))
+        LinkStatus(
+            Arc::downgrade(&self.is_attached),
+            self.mode,
+            self.generic.as_ref().map(|generic| generic.reason.clone()),
+        )
     }
 
     /// Attaches the same program again if someone has detached it, which takes no verifier. Says whether it did.
     pub fn restore(&mut self) -> bool {
-        let Some(program) = self.program.as_ref().filter(|_| !self.is_lost && !is_attached(&self.fd)) else {
-            return false;
-        };
+        let is_attached = sys::link_target(self.fd.as_fd()).is_ok_and(|(_, index)| index != 0);
+        self.is_attached.store(is_attached, Relaxed);
+        let Some(program) = self.program.as_ref().filter(|_| !self.is_lost && !is_attached) else { return false };
         let flags = if self.mode == Mode::Generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
-        let attached = sys::link_create(program.fd.as_fd(), self.ifindex, flags).map(|fd| self.fd = fd.into());
+        let attached = sys::link_create(program.fd.as_fd(), self.ifindex, flags).map(|fd| self.fd = fd);
         self.is_lost = attached.is_err();
+        self.is_attached.store(attached.is_ok(), Relaxed);
         attached.is_ok()
     }
 
@@ -131,6 +142,7 @@ impl Link {
     pub fn detach(&self) {
         // It fails only if the interface is gone, which detaches as well.
         let _ = sys::link_detach(self.fd.as_fd());
+        self.is_attached.store(false, Relaxed);
         self.generic.iter().for_each(Generic::restore_offloads);
     }
 }
