@@ -15,6 +15,7 @@ const RARE: f64 = 0.01;
 const BESIDE_ANOTHER: f64 = 0.1;
 /// A key that fewer of a service's packets share is chance.
 const LEAST_SHARE: f64 = 0.12;
+const MAX_SHARED: usize = (1.0 / LEAST_SHARE) as usize;
 const LEAST_SAMPLES: usize = 8;
 
 /// How well a signature tells a flood from real clients.
@@ -116,17 +117,21 @@ impl Search<'_> {
     }
 
     /// The values of a field that at least this part of the load has, and enough of it to be a flood.
-    fn shared_keys(&self, own: &[&Observation], field: fn(&Observation) -> Option<Key>, part: f64) -> Vec<Key> {
+    fn shared_keys(&self, own: &[&Observation], field: impl Fn(&Observation) -> Option<Key>, part: f64) -> Vec<Key> {
         let least = (part * self.rate(own)).max(self.floor(Fit::Sure));
         let mut shared = group(own.iter().copied(), field);
         shared.retain(|(_, same)| same.len() >= LEAST_SAMPLES && self.rate(same) > least);
         shared.sort_by(|a, b| self.rate(&b.1).total_cmp(&self.rate(&a.1)));
-        shared.into_iter().take((1.0 / LEAST_SHARE) as usize).map(|(key, _)| key).collect()
+        shared.into_iter().take(MAX_SHARED).map(|(key, _)| key).collect()
     }
 
     /// The target itself, and with each key that may be a flood's trait.
     fn seeds(&self, target: &Signature, own: &[&Observation]) -> Vec<Signature> {
-        let keys = FIELDS.into_iter().flat_map(|field| self.shared_keys(own, field, LEAST_SHARE));
+        let keys = FIELDS.into_iter().flat_map(|field| {
+            // Sorting every random value of every field would be most of the daemon's work.
+            let frequent = frequent(own, field);
+            self.shared_keys(own, |each| field(each).filter(|key| frequent.contains(key)), LEAST_SHARE)
+        });
         let traits = keys.chain(self.unusual_lengths(target, own)).filter(|key| !key.is_target());
         [target.clone()].into_iter().chain(traits.map(|key| target.with(key))).collect()
     }
@@ -158,4 +163,23 @@ impl Search<'_> {
         (own.len() >= LEAST_SAMPLES && self.is_flood(&signature, fit, rate) && has_grown && !is_transfer())
             .then(|| Candidate { excess: rate - self.baseline.usual(&signature), signature, fit })
     }
+}
+
+/// A few values of a field, among them all that have `LEAST_SHARE` of the load (Misra and Gries).
+fn frequent(observations: &[&Observation], field: fn(&Observation) -> Option<Key>) -> Vec<Key> {
+    let mut leaders: Vec<(Key, f64)> = Vec::new();
+    for (key, load) in observations.iter().filter_map(|each| Some((field(each)?, each.load()))) {
+        match leaders.iter_mut().find(|(leader, _)| *leader == key) {
+            Some((_, lead)) => *lead += load,
+            None => leaders.push((key, load)),
+        }
+        if leaders.len() > MAX_SHARED {
+            let least = leaders.iter().map(|(_, lead)| *lead).fold(f64::INFINITY, f64::min);
+            leaders.retain_mut(|(_, lead)| {
+                *lead -= least;
+                *lead > 0.0
+            });
+        }
+    }
+    leaders.into_iter().map(|(key, _)| key).collect()
 }
