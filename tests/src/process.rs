@@ -130,6 +130,10 @@ impl Process {
         self.kibibytes("VmHWM:")
     }
 
+    pub fn reset_peak_memory(&self) {
+        std::fs::write(format!("/proc/{}/clear_refs", self.child.id()), "5").unwrap();
+    }
+
     /// In KiB.
     pub fn memory(&self) -> usize {
         self.kibibytes("VmRSS:")

@@ -21,9 +21,10 @@ struct Trial {
     named: f64,
     stopped: f64,
     outcome: Outcome,
-    /// The daemon's share of a CPU, and its peak memory in MB.
+    /// The daemon's share of a CPU, and its peak memory in MB: in the flood, and while it starts.
     cpu: f64,
     memory: f64,
+    start_memory: f64,
 }
 
 /// When the attack is first logged, and from when on no more than is promised gets through.
@@ -53,15 +54,18 @@ fn trial(kind: Kind, family: Family, is_running: bool) -> Trial {
     let early = is_running.then(|| Daemon::start(FLAGS)).inspect(|_| scene.await_regulars());
     let flood = scene.flood(kind, RATE);
     let daemon = early.unwrap_or_else(|| Daemon::start(FLAGS));
+    let peak = || daemon.process.peak_memory() as f64 * 1024.0 / 1e6;
+    let start_memory = peak();
+    daemon.process.reset_peak_memory();
     let (named, stopped) = watch(&scene, &daemon, &flood, kind, Instant::now());
     let before = daemon.process.cpu_seconds();
     let outcome = scene.measure(&flood, 8);
     let cpu = (daemon.process.cpu_seconds() - before) / outcome.seconds;
     if std::env::var_os("RATELIMIT_BENCH_VERBOSE").is_some() {
-        eprintln!("{family:?} {is_running} {named:.1} {stopped:.1} {cpu:.3} {outcome:?}");
+        eprintln!("{family:?} {is_running} {named:.1} {stopped:.1} {cpu:.3} {:.0} {outcome:?}", peak());
         trial::attacks(&daemon).iter().for_each(|attack| eprintln!("    {}", attack["command"]));
     }
-    Trial { named, stopped, outcome, cpu, memory: daemon.process.peak_memory() as f64 * 1024.0 / 1e6 }
+    Trial { named, stopped, outcome, cpu, memory: peak(), start_memory }
 }
 
 pub fn run() {
@@ -70,7 +74,7 @@ pub fn run() {
         "| Flood | Packets/s | Named after | Stopped after | Reaches the stack | Regulars | New clients | The host's own |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|--:|");
-    let (mut cpu, mut memory) = (0.0_f64, 0.0_f64);
+    let [mut cpu, mut memory, mut start_memory] = [0.0_f64; 3];
     for (kind, name) in Kind::ALL {
         let runs = [true, false].into_iter().flat_map(|is_running| Family::BOTH.map(|family| (family, is_running)));
         // A thread of its own, as a sandbox is never left.
@@ -101,6 +105,8 @@ pub fn run() {
             least(&|outcome, _| vec![outcome.own]),
         );
         (cpu, memory) = (cpu.max(most(|trial| trial.cpu)), memory.max(most(|trial| trial.memory)));
+        start_memory = start_memory.max(most(|trial| trial.start_memory));
     }
     println!("\nThe daemon took at most {:.1}% of a CPU and {memory:.0} MB.", 100.0 * cpu);
+    println!("While it loads the program, it takes up to {start_memory:.0} MB for a moment.");
 }
