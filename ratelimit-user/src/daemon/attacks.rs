@@ -14,7 +14,7 @@ use crate::{
     attacks::{self, Hook},
     bans::Clocks,
     kernel::{self, Handle, Ring},
-    policy::detection::{self, Attack, Baseline, Detector, Observation, Stretch, Terms, Time},
+    policy::detection::{self, Attack, Baseline, Detector, Observation, Recent, Stretch, Terms, Time},
 };
 
 /// Samples a second, above which the program is told to send fewer. That bounds the daemon's CPU time and memory.
@@ -31,11 +31,12 @@ pub struct View {
     pub total: u64,
     /// As it was when it was last worth storing.
     pub baseline: Arc<Baseline>,
+    pub recent: Recent,
 }
 
 pub struct Attacks {
     enforcer: Task<Enforcer>,
-    pub detector: Detector,
+    detector: Detector,
     samples: Option<Ring>,
     read_at: u64,
     /// The count of challenges not sent, at that time.
@@ -51,7 +52,7 @@ impl Attacks {
         // Those from before now span a time that is not known.
         samples.iter_mut().for_each(|ring| std::iter::from_fn(|| ring.next_sample()).take(MAX_READ).for_each(drop));
         let detector = Detector::new(Baseline::clone(&baseline), past);
-        let view = View { attacks: detector.attacks(), total: 0, baseline }.into();
+        let view = View { attacks: detector.attacks(), total: 0, baseline, recent: Recent::default() }.into();
         let (hook, complaint) = Default::default();
         Ok(Self { enforcer, detector, samples, read_at: kernel::now(), withheld: 0, hook, view, complaint })
     }
@@ -93,7 +94,7 @@ impl Attacks {
         let enforced = self.enforce(&in_force.settings);
         let total = self.view.total + events.iter().filter(|attack| attack.active).count() as u64;
         let baseline = self.baseline_to_store(policy.config.attack_threshold.each_second());
-        self.view = View { attacks: self.detector.attacks(), total, baseline }.into();
+        self.view = View { attacks: self.detector.attacks(), total, baseline, recent: self.detector.recent() }.into();
         for attack in &events {
             attacks::log(attack, &policy.config);
             self.hook.call(&policy.config.on_attack, attack);

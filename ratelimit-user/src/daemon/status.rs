@@ -22,8 +22,6 @@ use crate::{
 
 /// For the bans that rules have started since the last tick. Those of commands are in the view already.
 const PATIENCE: Duration = Duration::from_millis(15);
-/// The task that has the samples may be waiting for a reload.
-const SAMPLES_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Daemon {
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -99,11 +97,10 @@ impl Daemon {
 
     pub fn top(&self) -> Result<Top> {
         let (status, sources) = (self.snapshot()?, self.worst_sources()?);
-        let (traffic, mut senders) =
-            self.attacks.call_within(SAMPLES_PATIENCE, |task| task.detector.traffic()).unwrap_or_default();
-        let in_force = self.enforcer.view();
+        let (seen, in_force) = (self.attacks.view(), self.enforcer.view());
+        let (traffic, mut senders) = (seen.recent.traffic(), seen.recent.senders());
         senders.iter_mut().for_each(|each| each.place = in_force.settings.config().geo.place(each.source.ip()));
-        let attacks = self.attacks.view().attacks.iter().filter(|attack| attack.active).cloned().collect();
+        let attacks = seen.attacks.iter().filter(|attack| attack.active).cloned().collect();
         Ok(Top {
             traffic,
             attacks,

@@ -1,13 +1,14 @@
 //! What the operator is told: `top`, `attacks`, the log, the metrics, `on_attack` and `replay`.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use ratelimit_tests::{
-    Sandbox, eventually,
+    Daemon, Process, Sandbox, eventually,
     frames::from,
     http_get,
     internet::Family,
-    run, sh,
+    ratelimit, run, sh,
+    tracer::{Step, Tracer},
     trial::{Kind, attacks, await_attacks},
 };
 use rustix::process::Signal;
@@ -121,4 +122,24 @@ fn replay_finds_the_same_attack_and_shows_what_auto_would_have_done() {
     assert!((22_500..22_700).contains(&report["passed"].as_u64().unwrap()), "{}", report["passed"]);
     assert_eq!(report["rules"][0]["dropped"], report["dropped"]);
     assert!(run(&format!("replay {path} --auto")).ok().contains(&format!("attack 1, ACTIVE: {NTP}")));
+}
+
+#[test]
+fn top_shows_a_flood_whose_rule_waits_for_a_reload() {
+    let scene = scene(Family::V4);
+    let flags = format!("--iface tap0 --auto --attack-threshold 1000/s --config {}", scene.host.write("c.toml", ""));
+    let (process, tracer) = Tracer::spawn(&mut ratelimit(&flags), |_| false);
+    let daemon = Daemon::await_start(process, "default");
+    tracer.hold_at(|step| step == Step::Verify);
+    scene.host.write("c.toml", "deny = '198.18.0.0/15'");
+    let mut reload = Process::spawn(&mut ratelimit("reload"));
+    eventually("the verifier has the program", || tracer.is_holding());
+
+    let _flood = scene.flood(Kind::Ntp, RATE);
+    // By then the flood has been found, and its rule is next in line.
+    std::thread::sleep(Duration::from_secs(3));
+    assert_eq!(daemon.run("top --json").json()["traffic"][0]["match"]["source_ports"], json!([123]));
+    tracer.release();
+    assert_eq!(reload.wait(), Some(0));
+    assert_eq!(await_attacks(&daemon, 1)[0]["mitigation"], "limit");
 }

@@ -11,7 +11,7 @@ use super::{
     rule::{Budget, Challenge},
     search::{Fit, SURGE, Search},
     signature::{Key, Signature},
-    traffic::{Sender, Traffic},
+    traffic::{Recent, Traffic},
     tunnels::{FEW_SOURCES, Tunnels},
 };
 use crate::{
@@ -330,9 +330,9 @@ impl Detector {
     }
 
     /// What has arrived in the last two seconds, and from whom.
-    pub fn traffic(&self) -> (Vec<Traffic>, Vec<Sender>) {
-        let latest = self.latest(UNPROVEN_SECONDS);
-        (self.traffic_in(&latest), Sender::of(&latest))
+    pub fn recent(&self) -> Recent {
+        let attacks = self.running.iter().map(|each| each.signature.clone()).collect();
+        Recent { samples: self.latest(UNPROVEN_SECONDS), attacks }
     }
 
     pub fn traffic_in(&self, stretch: &Stretch) -> Vec<Traffic> {

@@ -18,5 +18,5 @@ pub use self::{
     baseline::Baseline,
     detector::{Detector, MAX_KEPT, TICK, Terms, Time},
     observation::{Observation, Stretch},
-    traffic::{Sender, Traffic},
+    traffic::{Recent, Sender, Traffic},
 };

@@ -191,7 +191,7 @@ fn floods_that_are_large_only_together_are_each_named() {
     bench.run(6.0, &[(300.0, &client)]).run(2.0, &streams);
     let rules = bench.detector.rules(&bench.policy).unwrap();
     assert!(rules.iter().all(|rule| rule.budgets().total_rate.unwrap().each_second() == 50.0), "{:?}", bench.rules());
-    let (traffic, _) = bench.detector.traffic();
+    let traffic = bench.detector.recent().traffic();
     let named = traffic.iter().filter(|each| bench.detector.attacks().iter().any(|attack| attack.keys == each.keys));
     assert!(named.map(|each| each.share).sum::<f64>() > 0.98, "{traffic:?}");
 }

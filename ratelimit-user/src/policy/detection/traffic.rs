@@ -41,6 +41,23 @@ pub struct Sender {
     pub place: Place,
 }
 
+/// The last samples, for another thread to sum up when someone asks.
+#[derive(Default)]
+pub struct Recent {
+    pub(super) samples: Stretch,
+    pub(super) attacks: Vec<Signature>,
+}
+
+impl Recent {
+    pub fn traffic(&self) -> Vec<Traffic> {
+        Traffic::of(&self.samples, self.attacks.iter())
+    }
+
+    pub fn senders(&self) -> Vec<Sender> {
+        Sender::of(&self.samples)
+    }
+}
+
 impl Traffic {
     /// The largest first. The attacks' signatures are told apart whatever their ports.
     pub(super) fn of<'a>(stretch: &Stretch, attacks: impl Iterator<Item = &'a Signature>) -> Vec<Self> {
