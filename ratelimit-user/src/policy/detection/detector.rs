@@ -78,6 +78,7 @@ pub struct Detector {
     /// The last ticks' samples, newest first.
     window: VecDeque<Stretch>,
     watched_seconds: f64,
+    ticks: u64,
     baseline: Baseline,
     tunnels: Tunnels,
     /// Since when each class has had a flood with no name.
@@ -101,6 +102,7 @@ impl Detector {
     /// Takes the samples since the last tick, and returns the attacks that have started or ended.
     pub fn tick(&mut self, samples: Stretch, terms: &Terms, time: Time) -> Vec<Attack> {
         self.watched_seconds += samples.seconds;
+        self.ticks += 1;
         self.window.push_front(samples);
         let (first_new, threshold) = (self.last_id + 1, terms.policy.config.attack_threshold.each_second());
         let mut last = self.latest(WINDOW_SECONDS);
@@ -185,13 +187,19 @@ impl Detector {
         }
         let waiting = Vec::from_iter(self.unnamed.extract_if(.., |(_, of, _)| *of == standing));
         for (class, mut rest) in group(rest, |each| Some(each.class)) {
+            let since = waiting.iter().find(|(of, ..)| *of == class).map(|(.., since)| *since);
+            // A flood with no trait stays among the samples, and searching it is most of the daemon's work.
+            let is_searched = |known: &Running| known.fit == Fit::Loose && known.signature.class == class;
+            if self.ticks % 2 == 1 && since.is_none() && self.running.iter().filter(own).any(is_searched) {
+                continue;
+            }
             while let Some((signature, fit)) = search.find(class, &rest) {
                 let samples = Vec::from_iter(rest.extract_if(.., |each| signature.matches(each)));
                 let is_known = |known: &Running| samples.iter().all(|each| known.signature.matches(each));
                 if self.running.iter().filter(own).any(|known| fit == Fit::Loose && is_known(known)) {
                     continue;
                 }
-                let since = waiting.iter().find(|(of, ..)| *of == class).map_or(time.monotonic, |(.., since)| *since);
+                let since = since.unwrap_or(time.monotonic);
                 if time.monotonic < since + if fit == Fit::Loose { LOOSE_AFTER } else { NAMED_AFTER } {
                     self.unnamed.push((class, standing, since));
                 } else {
