@@ -7,6 +7,7 @@ use ratelimit_tests::{
     flood::{Flood, baseline},
     frames::{Sender, from},
 };
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::packets::{MANY, ONE, RANDOM, Subject};
 
@@ -52,7 +53,11 @@ pub fn can_count() -> bool {
 fn count(flood: &Flood, sources: &str) -> f64 {
     // Random sources first use up the flood defence's budgets.
     flood.send(if sources == RANDOM { 5 * PACKETS } else { PACKETS });
-    flood.send(PACKETS).as_nanos() as f64 / f64::from(PACKETS)
+    // The wall clock would also count what the daemon does meanwhile, on the only CPU.
+    let own_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    let before = own_time();
+    flood.send(PACKETS);
+    (own_time() - before).as_nanos() as f64 / f64::from(PACKETS)
 }
 
 fn await_mitigation(subject: &Subject, flood: &Flood) {
