@@ -127,11 +127,12 @@ fn replay_finds_the_same_attack_and_shows_what_auto_would_have_done() {
 #[test]
 fn top_shows_a_flood_whose_rule_waits_for_a_reload() {
     let scene = scene(Family::V4);
-    let flags = format!("--iface tap0 --auto --attack-threshold 1000/s --config {}", scene.host.write("c.toml", ""));
+    let config = scene.host.write("c.toml", "interfaces = 'tap0'");
+    let flags = format!("--auto --attack-threshold 1000/s --config {config}");
     let (process, tracer) = Tracer::spawn(&mut ratelimit(&flags), |_| false);
     let daemon = Daemon::await_start(process, "default");
     tracer.hold_at(|step| step == Step::Verify);
-    scene.host.write("c.toml", "deny = '198.18.0.0/15'");
+    scene.host.write("c.toml", "interfaces = 'tap0'\ndeny = '198.18.0.0/15'");
     let mut reload = Process::spawn(&mut ratelimit("reload"));
     eventually("the verifier has the program", || tracer.is_holding());
 
