@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use crate::{
     PINS, THREE, assert_nothing_is_left,
     bpf::{self, Object},
-    crash, names_in, quiet_host,
+    crash, names_in, quiet_host, stored_files,
     traffic::Traffic,
 };
 
@@ -94,7 +94,7 @@ fn kill_repeatedly(rounds: u32, mode: &str) {
     assert_eq!(daemon.process.stop(Signal::INT), Some(0));
     assert_nothing_is_left("d1");
     eventually("everything is freed", || !in_use.iter().any(Object::exists));
-    assert_eq!(names_in("/var/lib/ratelimit"), ["default.json"]);
+    assert_eq!(stored_files(), ["default.json"]);
 }
 
 #[test]

@@ -41,6 +41,11 @@ fn names_in(folder: &str) -> Vec<String> {
     names
 }
 
+/// Without the usual traffic, which is stored or not by how long the daemon has seen packets.
+fn stored_files() -> Vec<String> {
+    names_in("/var/lib/ratelimit").into_iter().filter(|name| !name.starts_with("default.baseline.")).collect()
+}
+
 #[track_caller]
 fn assert_nothing_is_left(interface: &str) {
     assert_eq!(ratelimit_tests::Program::id_on(interface), None);

@@ -11,7 +11,7 @@ use ratelimit_tests::{Daemon, Program, Sandbox, eventually, frames::udp, http_ge
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{THREE, crash, names_in, quiet_host};
+use crate::{THREE, crash, quiet_host, stored_files};
 
 const FOLDER: &str = "/var/lib/ratelimit";
 const FILE: &str = "/var/lib/ratelimit/default.json";
@@ -158,7 +158,7 @@ fn a_file_of_version_1_opens_whole_and_is_written_back_the_same() {
         assert!(["192.0.2.99", "198.51.100.7", "2001:db8:1::7"].into_iter().all(passes));
 
         daemon.run("ban 192.0.2.1").ok();
-        assert_eq!((daemon.process.stop(Signal::INT), names_in(FOLDER)), (Some(0), vec!["default.json".into()]));
+        assert_eq!((daemon.process.stop(Signal::INT), stored_files()), (Some(0), vec!["default.json".into()]));
         let in_seconds = |mut entry: Value| {
             for time in entry.as_object_mut().unwrap().values_mut().filter(|value| value.is_u64()) {
                 *time = ((time.as_u64().unwrap() + 500) / 1000).into();
@@ -201,7 +201,7 @@ fn a_damaged_file_is_set_aside_whole_and_the_limiter_starts() {
         daemon.run("ban 10.0.0.1").ok();
         assert_eq!(stored().len(), 1);
         assert_eq!(fs::read_to_string(warning.split_once("set aside as ").unwrap().1).unwrap(), *contents);
-        assert_eq!(names_in(FOLDER).len(), round + 2);
+        assert_eq!(stored_files().len(), round + 2);
         reboot(daemon);
     }
 }
