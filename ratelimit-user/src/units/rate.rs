@@ -213,8 +213,15 @@ fn parse_period(text: &str) -> Result<u128, String> {
 /// A whole number that may have a multiplier or a unit, such as `200`, `10k` or `64kB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amount {
+    #[serde(deserialize_with = "checked_count")]
     pub count: u64,
     pub unit: Option<Unit>,
+}
+
+/// A request on the control socket has the bounds of a flag.
+fn checked_count<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let amount = u64::deserialize(deserializer)?.to_string().parse::<Amount>();
+    amount.map(|amount| amount.count).map_err(serde::de::Error::custom)
 }
 
 impl FromStr for Amount {

@@ -33,14 +33,19 @@ fn control() {
         r#"{"command":"top"}"#,
         r#"{"command":"bans"}"#,
     ];
-    Fuzzer::new(200, seeds, WORDS).run(|input, _| {
+    let mut accepts = |input: &[u8]| {
         let mut stream = UnixStream::connect("/run/ratelimit/default.sock").unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.write_all(&[input, b"\n"].concat()).unwrap();
         let line = BufReader::new(stream).lines().next().expect("there is no answer").unwrap();
         assert!(!line.contains("panicked") && daemon.process.is_running(), "{line}");
         serde_json::from_str::<Value>(&line).unwrap().get("ok").is_some()
-    });
+    };
+    for (count, fits) in [(0, false), (1_000_000_000_000, true), (1_000_000_000_001, false), (u64::MAX, false)] {
+        let request = format!(r#"{{"command":"set","burst":{{"count":{count},"unit":null}}}}"#);
+        assert_eq!(accepts(request.as_bytes()), fits, "{request}");
+    }
+    Fuzzer::new(200, seeds, WORDS).run(|input, _| accepts(input));
     assert!(!daemon.process.log().contains("panicked"));
     daemon.run("set --rule default --rate 1/s").ok();
 }
