@@ -111,7 +111,11 @@ fn frames_of_every_shape() {
 /// By a library that shares no code with the program.
 fn check_reply(frame: &[u8], reply: &[u8]) {
     assert!(reply.len() <= frame.len().max(64) && reply[..6] == frame[6..12]);
-    let parsed = SlicedPacket::from_ethernet(reply).unwrap();
+    // The library reads three VLAN tags at most.
+    let tags = reply[12..].chunks(4).take_while(|tag| matches!(tag, [0x81 | 0x91, 0, ..] | [0x88, 0xa8, ..])).count();
+    let start = 14 + 4 * tags;
+    assert_eq!(reply[12..start], frame[12..start]);
+    let parsed = SlicedPacket::from_ip(&reply[start..]).unwrap();
     let (stated, computed) = match (parsed.net.unwrap(), parsed.transport.unwrap()) {
         (NetSlice::Ipv4(ip), transport) => {
             let ip = ip.header().to_header();
