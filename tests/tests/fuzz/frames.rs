@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
-use ratelimit_common::{Reason, Verdict};
+use ratelimit_common::{Action, Reason, Verdict};
 use ratelimit_tests::{
     Sandbox,
     frames::{arp, dns_query, fragment, from, tagged},
@@ -144,8 +144,8 @@ fn replies_to_syns_and_dns_queries() {
     let decide = |frame: &[u8]| {
         limiter.wait(MILLISECOND / 100);
         let (reply, mut expected) = (limiter.reply(frame), frame.to_vec());
-        let is_challenged = model.receive(&mut expected, limiter.now()).reason == Reason::Challenged;
-        assert_eq!(reply, is_challenged.then_some(expected));
+        let is_answered = model.receive(&mut expected, limiter.now()).action == Action::Reply;
+        assert_eq!(reply, is_answered.then_some(expected));
         reply.inspect(|reply| check_reply(frame, reply)).is_some()
     };
     assert!(!decide(&from("10.9.9.9").udp(9)), "this one spends the budget");
