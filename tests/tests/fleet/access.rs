@@ -121,9 +121,12 @@ fn a_redirection_to_an_ip_address_keeps_the_name_that_the_certificate_is_checked
 
     // Now only the list of members leads there.
     drop(empty);
-    let outages = first.metric("cluster_outages_total");
+    let outages = [&first, &second].map(|node| (node, node.metric("cluster_outages_total")));
     primary.ask(&["CLIENT", "KILL", "TYPE", "normal"]);
-    eventually("the connection is lost", || first.metric("cluster_outages_total") > outages);
+    // A node counts as connected until it next uses the connection.
+    for (node, before) in outages {
+        eventually("the connection is lost", || node.metric("cluster_outages_total") > before);
+    }
     assert_share(&first, &second, 2);
 }
 
