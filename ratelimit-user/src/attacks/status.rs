@@ -51,8 +51,12 @@ impl Status {
 pub fn log(attack: &Attack, config: &Config) {
     let Attack { id, description, .. } = attack;
     if attack.active {
-        let response = attack.response(config.process.dry_run);
-        let more = if attack.is_mitigated() { "more" } else { "the command that stops it" };
+        let response = attack.response();
+        let more = match (attack.is_mitigated(), attack.spared) {
+            (true, _) => "more",
+            (false, true) => "a command that holds it to the threshold",
+            (false, false) => "the command that stops it",
+        };
         let command = config.process.instance.command("attacks");
         warn!("attack {id} started: {description}; {}; {response}; {command} shows {more}", attack.size_in_words());
     } else {

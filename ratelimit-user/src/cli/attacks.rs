@@ -25,22 +25,31 @@ pub fn run(instance: &Instance, json: bool) -> Result<()> {
                 instance.command("top")
             )
         }
-        Some(_) => Vec::from_iter(attacks.iter().map(|attack| in_words(attack, status.dry_run, instance))).join("\n\n"),
+        Some(_) => {
+            let has_added_rule =
+                |attack: &Attack| status.rules.iter().any(|rule| rule.name == attack.added_rule_name());
+            Vec::from_iter(attacks.iter().map(|attack| in_words(attack, has_added_rule(attack), instance))).join("\n\n")
+        }
     };
     show::either(&text, false, |text| vec![text.clone()])
 }
 
-pub fn in_words(attack: &Attack, dry_run: bool, instance: &Instance) -> String {
+pub fn in_words(attack: &Attack, has_added_rule: bool, instance: &Instance) -> String {
     let (state, start, length) =
         (if attack.active { "ACTIVE" } else { "ended" }, attack.start_in_words(), attack.length());
     let place = Some(attack.place.to_string()).filter(|place| !place.is_empty());
+    let response = match (has_added_rule, attack.is_mitigated()) {
+        (false, _) => attack.response(),
+        (true, false) => format!("you have added rule {}", attack.added_rule_name()),
+        (true, true) => format!("{}, and you have added rule {}", attack.response(), attack.added_rule_name()),
+    };
     let lines = [
         Some(format!("attack {}, {state}: {}", attack.id, attack.description)),
         Some(format!("  when      from {start}, for {length}")),
         Some(format!("  peak      {}", attack.size_in_words())),
         attack.active.then(|| format!("  now       {} packets/s get through", attack.passing_per_second)),
         place.map(|place| format!("  mostly    {place}")),
-        Some(format!("  response  {}", attack.response(dry_run))),
+        Some(format!("  response  {response}")),
         Some(format!("  command   sudo {}", instance.command(&attack.command_line()).trim_matches('`'))),
     ];
     Vec::from_iter(lines.into_iter().flatten()).join("\n")

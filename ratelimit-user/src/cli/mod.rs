@@ -51,7 +51,9 @@ fn parse() -> Result<Arguments> {
         let text = error.render().to_string();
         let lines =
             text.lines().map(str::trim).take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-        let cause = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+        // That tip is for a value that begins with a dash, and misleads after a wrong flag.
+        let cause =
+            lines.filter(|line| !line.is_empty() && !line.starts_with("tip: to pass")).collect::<Vec<_>>().join(" ");
         let hint = if error.kind() == ErrorKind::ValueValidation { "" } else { " (see --help)" };
         Invalid(format!("{}{hint}", cause.trim_start_matches("error: "))).into()
     })

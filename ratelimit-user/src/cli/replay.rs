@@ -104,13 +104,12 @@ fn in_words(report: &Report, policy: &Policy, options: &Options) -> Vec<String> 
     if sources.len() > MAX_SHOWN {
         by_source += &format!("\nand {} more, which --json lists", sources.len() - MAX_SHOWN);
     }
-    let process = &policy.config.process;
+    let instance = &policy.config.process.instance;
     let paragraphs = [
         lines(policy.rules.iter().map(|rule| describe::rule(rule, options.mtu))),
         lines(summary.into_iter().flatten()),
         lines(report.traffic.iter().map(ToString::to_string)),
-        Vec::from_iter(report.attacks.iter().map(|each| attacks::in_words(each, process.dry_run, &process.instance)))
-            .join("\n\n"),
+        Vec::from_iter(report.attacks.iter().map(|each| attacks::in_words(each, false, instance))).join("\n\n"),
         counts("RULE", report.rules.iter().map(|rule| (rule.name.clone(), rule.counts)).collect()),
         by_source,
         report.suggestions.as_deref().map(|all| suggestions(all, policy)).unwrap_or_default(),

@@ -101,7 +101,14 @@ pub(super) fn unknown_key(message: &str, top_level: &[String]) -> Option<String>
         let is_part = |short: &str, long: &str| short.len() >= 4 && long.starts_with(short);
         distance(key) <= (start.len().max(key.len()) / 3).clamp(1, 3) || is_part(&start, key) || is_part(key, &start)
     };
-    let nearest = known.into_iter().filter(is_near).min_by_key(distance);
+    // What other firewalls call an address is spelt like the keys for ports and rates.
+    let synonym = match &*start {
+        "source" | "sources" | "src" | "saddr" => Some("from"),
+        "destination" | "destinations" | "dest" | "dst" | "daddr" => Some("to"),
+        _ => None,
+    };
+    let synonym = synonym.filter(|key| known.contains(key));
+    let nearest = synonym.or_else(|| known.into_iter().filter(is_near).min_by_key(distance));
     let hint = nearest.map_or(String::new(), |key| format!("; the nearest known key here is {key:?}"));
     Some(format!("unknown key {}{hint}", excerpt(unknown)))
 }

@@ -176,7 +176,7 @@ impl fmt::Display for TcpFlags {
 pub struct Payload(pub payload::Payload);
 
 #[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table such as { hex = \"ff54\" }, or in a command payload.hex=ff54")]
 struct PayloadKeys {
     #[serde(default)]
     offset: i64,
@@ -234,7 +234,7 @@ impl<'de> Deserialize<'de> for Payloads {
             type Value = Vec<Payload>;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a table such as { offset = 0, hex = \"ffffffff54\" }, or a list of them")
+                f.write_str("a table such as { offset = 0, hex = \"ffffffff54\" }, or a list of them; in a command, payload.hex=ffffffff54")
             }
 
             fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Vec<Payload>, A::Error> {

@@ -8,7 +8,7 @@ use ratelimit_common::{Reason, flows::Direction};
 use super::{ban_commands::time_left, bans::listing, enforcer::InForce, explain_rule::SourceInRules, handles::Daemon};
 use crate::{
     bans::Kind,
-    config::{Invalid, Match, Rule, Words},
+    config::{Effect, Invalid, Match, Rule, Words},
     control::Report,
     kernel::{self, network},
     observe::{Listing, Offender},
@@ -120,14 +120,18 @@ impl Daemon {
             destinations,
             dry_run_ban: dry_run_ban.map(|ban| format!("{} would be banned {}", ban.source, terms(&ban))),
         };
+        let is_one_packet = route.is_some();
         let (mut lines, then) = match route {
-            Some(Route::Rules { first, then }) => (one_rule(&opening, first, &source)?, then),
+            Some(Route::Rules { first, then }) => (one_rule(&opening, first, then.is_empty(), &source)?, then),
             _ => all_rules(&opening, policy, &source)?,
         };
         lines.extend((!then.is_empty()).then(|| "A stranger's packet must also get past:".into()));
-        for index in then {
+        for &index in &then {
             lines.extend(source.in_rule(index)?);
         }
+        let drops = |rule: &&Rule| is_one_packet && rule.effect == Effect::Drop && !rule.dry_run;
+        let dropping = then.iter().map(|&index| &policy.rules[index]).find(drops);
+        lines.extend(dropping.map(|rule| format!("So the packet is dropped, by rule {:?}.", rule.name)));
         lines.extend(replies);
         Ok(lines)
     }
@@ -146,11 +150,13 @@ fn probe(in_force: &InForce, ip: IpAddr, keys: &Words) -> Result<(Probe, Option<
     })
 }
 
-fn one_rule(opening: &str, first: Result<usize, Reason>, source: &SourceInRules) -> Result<Vec<String>> {
+fn one_rule(opening: &str, first: Result<usize, Reason>, is_last: bool, source: &SourceInRules) -> Result<Vec<String>> {
+    let role = if is_last { "decides the packet" } else { "is asked first" };
     Ok(match first {
-        Ok(index) => [vec![format!("{opening} This rule decides the packet:")], source.in_rule(index)?].concat(),
+        Ok(index) => [vec![format!("{opening} This rule {role}:")], source.in_rule(index)?].concat(),
         Err(Reason::Established) => vec![opening.into(), "  packets of established connections pass".into()],
-        Err(_) => vec![opening.into(), "  no rule: the packet passes".into()],
+        Err(_) if is_last => vec![opening.into(), "  no rule: the packet passes".into()],
+        Err(_) => vec![opening.into(), "  no ordinary rule matches the packet".into()],
     })
 }
 

@@ -50,7 +50,7 @@ impl Transmitters {
         for Interface { name, index, .. } in &self.veths {
             match (self.mute.contains(index), mute.contains(index)) {
                 (false, true) => warn!(
-                    "{name} cannot transmit from XDP, so it drops what it would challenge: \
+                    "{name} cannot transmit from XDP, so it sends no challenge: \
                      run `ethtool -K PEER gro on` for the other end of this veth, or use --mode generic"
                 ),
                 (true, false) => info!("{name} can transmit from XDP again"),

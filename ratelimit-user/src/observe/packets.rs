@@ -55,6 +55,9 @@ impl fmt::Display for Replies {
             let names = join(&self.mute_interfaces);
             write!(f, "; {names} CANNOT TRANSMIT from XDP, so its packets are dropped unanswered")?;
         }
+        if self.over_rate || !self.mute_interfaces.is_empty() {
+            write!(f, "; a rule with admit_retries, as --auto makes, lets such SYNs in up to its proven_total_rate")?;
+        }
         Ok(())
     }
 }

@@ -65,7 +65,8 @@ impl Warnings {
             let flows = if policy.wants_flows() { "; they count only as the host's side of its flows" } else { "" };
             Some(format!("left out {} that --local addresses sent{flows}", counted(left_out.local, "frame")))
         };
-        let is_idle = policy.rules.is_empty() && policy.config.deny.entries() == 0 && !options.suggest;
+        let has_limits = !policy.rules.is_empty() || policy.config.auto || policy.config.deny.entries() > 0;
+        let is_idle = !has_limits && !options.suggest;
         let notes = [
             is_idle.then(|| "there is no limit to try: give --rate or --config, or ask for one with --suggest".into()),
             direction,

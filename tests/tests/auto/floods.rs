@@ -95,8 +95,23 @@ fn the_command_that_is_shown_stops_the_flood_and_spares_the_hosts_own_answers() 
             let words: Vec<String> = serde_json::from_value(attack["command"].clone()).unwrap();
             assert!(words.ends_with(&["extra=true", "--for", "1h"].map(String::from)), "{words:?}");
             daemon.run(&words.join(" ")).ok();
+            assert!(daemon.run("attacks").ok().contains("response  you have added rule attack-1\n"));
             assert_stopped(&mut scene, &daemon, &flood, kind, false);
         };
         thread::spawn(test).join().unwrap();
     }
+}
+
+#[test]
+fn the_command_that_is_shown_goes_before_a_rule_that_passes_the_flood() {
+    let scene = scene(Family::V4);
+    let daemon = start("--auto");
+    daemon.run("rule add mine protocol=udp action=pass").ok();
+    let _flood = scene.flood(Kind::Ntp, RATE);
+    let attack = &await_attacks(&daemon, 1)[0];
+    assert_eq!((&attack["spared"], daemon.count(&[("verdict", "drop")])), (&true.into(), 0));
+    let words: Vec<String> = serde_json::from_value(attack["command"].clone()).unwrap();
+    assert!(words.contains(&format!("total_rate={THRESHOLD}/s")), "{words:?}");
+    daemon.run(&words.join(" ")).ok();
+    eventually("it limits", || daemon.count(&[("rule", "attack-1"), ("verdict", "drop")]) > RATE.into());
 }

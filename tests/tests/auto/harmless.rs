@@ -90,6 +90,17 @@ fn a_dry_run_only_counts() {
 }
 
 #[test]
+fn a_dry_run_tells_what_was_really_done_about_earlier_attacks() {
+    let scene = scene(Family::V4);
+    let (mut daemon, flood) = (start("--auto"), scene.flood(Kind::Ntp, RATE));
+    await_attacks(&daemon, 1);
+    drop(flood);
+    daemon.process.stop(Signal::TERM);
+    let text = start("--auto --dry-run").run("attacks").ok();
+    assert!(text.contains("limited by rule auto-1"), "{text}");
+}
+
+#[test]
 fn traffic_that_grew_slowly_is_no_attack_even_after_a_crash() {
     let scene = scene(Family::V4);
     let (mut daemon, mut crowds) = (start("--auto"), vec![scene.flood(Kind::Length, 700)]);

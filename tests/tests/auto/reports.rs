@@ -122,6 +122,9 @@ fn replay_finds_the_same_attack_and_shows_what_auto_would_have_done() {
     assert!((22_500..22_700).contains(&report["passed"].as_u64().unwrap()), "{}", report["passed"]);
     assert_eq!(report["rules"][0]["dropped"], report["dropped"]);
     assert!(run(&format!("replay {path} --auto")).ok().contains(&format!("attack 1, ACTIVE: {NTP}")));
+    let calm = host.write("calm.pcap", capture(|n| Kind::Ntp.frame(Family::V4, n), 1));
+    let has_nothing_to_try = |flags| run(&format!("replay {calm} {flags}")).ok().contains("no limit to try");
+    assert_eq!(["", "--auto"].map(has_nothing_to_try), [true, false]);
 }
 
 #[test]

@@ -129,3 +129,28 @@ fn explain_names_the_rule_that_the_packet_meets() {
     }
     daemon.run(&format!("explain {A} protocol=icmp port=80")).fails(2, &["only TCP, UDP and SCTP have ports"]);
 }
+
+#[test]
+fn explain_ends_with_the_extra_rule_that_drops_the_packet() {
+    let sandbox = Sandbox::enter();
+    let (daemon, _) = idle_daemon(&sandbox, "--rate 5/s");
+    daemon.run("rule add junk protocol=udp ports=9 action=drop extra=true").ok();
+    let program = Program::on("d0");
+    for (port, passes) in [(9, false), (10, true)] {
+        let said = daemon.run(&format!("explain {A} protocol=udp port={port}")).ok();
+        assert_eq!(said.contains("This rule decides"), passes, "{said}");
+        assert_eq!(said.contains("So the packet is dropped, by rule \"junk\""), !passes, "{said}");
+        assert_eq!(program.passes(&from(A).udp(port)), passes);
+    }
+}
+
+#[test]
+fn a_mistyped_key_is_told_its_own_spelling() {
+    let sandbox = Sandbox::enter();
+    let (daemon, _program) = idle_daemon(&sandbox, "--rate 5/s");
+    daemon.run(&format!("rule add x source={A} action=drop")).fails(2, &["\"from\""]);
+    daemon.run(&format!("rule add x dst={A} action=drop")).fails(2, &["\"to\""]);
+    daemon.run("rule add x payload=ff54 action=drop").fails(2, &["payload.hex="]);
+    daemon.run(&format!("explain {A} payload=ff54")).fails(2, &["payload.hex="]);
+    daemon.run("rule add x --rate 5/s").fails(2, &["'--rate' found (see --help)"]);
+}

@@ -39,6 +39,8 @@ pub struct Attack {
     /// The keys in words.
     pub description: String,
     pub mitigation: Mitigation,
+    /// Whether its rule only counted.
+    pub dry_run: bool,
     /// Whether it is traffic that `--auto` never limits: a tunnel's, or what a rule passes.
     pub spared: bool,
     /// The arguments that add a rule against it.
@@ -58,18 +60,23 @@ impl Attack {
         format!("auto-{}", self.id)
     }
 
+    /// Of the rule that its command adds.
+    pub fn added_rule_name(&self) -> String {
+        format!("attack-{}", self.id)
+    }
+
     pub fn is_mitigated(&self) -> bool {
         self.mitigation != Mitigation::None
     }
 
     /// What is done about it, in words.
-    pub fn response(&self, dry_run: bool) -> String {
+    pub fn response(&self) -> String {
         match self.mitigation {
             Mitigation::None if self.spared => {
                 "never limited automatically, as it is a tunnel or a rule passes it".into()
             }
             Mitigation::None => "no automatic rule".into(),
-            _ if dry_run => format!("only counted by rule {}, in a dry run", self.rule_name()),
+            _ if self.dry_run => format!("only counted by rule {}, in a dry run", self.rule_name()),
             Mitigation::Limit => format!("limited by rule {}", self.rule_name()),
             Mitigation::Challenge => format!("challenged by rule {}", self.rule_name()),
         }

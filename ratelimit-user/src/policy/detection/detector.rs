@@ -130,7 +130,7 @@ impl Detector {
             each.budget.total = each.budget.total.max(threshold as u64);
         }
         let ended = self.end_quiet_attacks(time.monotonic);
-        self.assign_rules(terms.policy.room_for_automatic());
+        self.assign_rules(terms.policy);
         self.learn();
         let started = self.running.iter_mut().filter(|each| each.attack.id >= first_new).map(|each| {
             let own = each.signature.select(&having(each.standing));
@@ -225,6 +225,11 @@ impl Detector {
         search: &Search,
         time: Time,
     ) {
+        let is_passed = standing == Standing::Spared && share(samples, |each| self.tunnels.has(each)) < 0.5;
+        let budget = |signature: &Signature, fit| Budget {
+            precedes_pass: is_passed,
+            ..budget(signature, fit, samples, standing, search)
+        };
         let joined = |known: &Running| {
             let signature = known.signature.joined(&new).filter(|_| known.standing == standing)?;
             let joint_fit = search.fit(&signature, samples);
@@ -237,12 +242,11 @@ impl Detector {
             self.running.iter().enumerate().find_map(|(index, known)| Some((index, joined(known)?)))
         {
             let known = &mut self.running[index];
-            (known.budget, known.fit, known.signature) =
-                (budget(&signature, fit, samples, standing, search), fit, signature);
+            (known.budget, known.fit, known.signature) = (budget(&signature, fit), fit, signature);
             known.describe();
         } else if self.running.len() < MAX_RUNNING {
             self.last_id += 1;
-            let budget = budget(&new, fit, samples, standing, search);
+            let budget = budget(&new, fit);
             self.running.push(Running::new(self.last_id, new, fit, budget, standing, time));
             self.running.sort_by_key(|each| each.fit == Fit::Loose);
         }
@@ -264,14 +268,15 @@ impl Detector {
     }
 
     /// When there are more attacks than rules, those that were seen last get them, and then the largest.
-    fn assign_rules(&mut self, room: usize) {
+    fn assign_rules(&mut self, policy: &Policy) {
         let is_early = self.watched_seconds < TUNNELS_KNOWN_SECONDS;
         let mut queue = Vec::from_iter(self.running.iter_mut().filter(|each| each.standing == Standing::Stranger));
         queue.retain(|each| !(is_early && each.may_be_tunnel()));
         let worth = |each: &Running| each.rate * if each.has_rule { 2.0 } else { 1.0 };
         queue.sort_by(|a, b| b.last_seen.cmp(&a.last_seen).then(worth(b).total_cmp(&worth(a))));
         for (place, each) in queue.into_iter().enumerate() {
-            each.has_rule = place < room;
+            each.has_rule = place < policy.room_for_automatic();
+            each.attack.dry_run = policy.config.process.dry_run;
             each.attack.mitigation = match each.budget.challenge {
                 _ if !each.has_rule => Mitigation::None,
                 Some(_) => Mitigation::Challenge,
@@ -358,7 +363,7 @@ fn budget(signature: &Signature, fit: Fit, samples: &[&Observation], standing: S
         Class::Syn => Some(Challenge::Tcp(at_least(search.threshold))),
         _ => (share(samples, Observation::is_query) > 0.5).then_some(Challenge::Dns),
     };
-    Budget { total: at_least(search.threshold * if is_tight { TIGHT } else { 1.0 }), challenge }
+    Budget { total: at_least(search.threshold * if is_tight { TIGHT } else { 1.0 }), challenge, precedes_pass: false }
 }
 
 impl Running {
@@ -377,6 +382,7 @@ impl Running {
             keys: Default::default(),
             description: String::new(),
             mitigation: Mitigation::None,
+            dry_run: false,
             spared: standing == Standing::Spared,
             command: Vec::new(),
         };
@@ -387,7 +393,7 @@ impl Running {
     }
 
     fn describe(&mut self) {
-        let (name, words) = (format!("attack-{}", self.attack.id), self.signature.words(self.budget));
+        let (name, words) = (self.attack.added_rule_name(), self.signature.words(self.budget));
         self.attack.command =
             [vec!["rule".into(), "add".into(), name], words, vec!["--for".into(), "1h".into()]].concat();
         (self.attack.keys, self.attack.description) = (self.signature.json(), self.signature.to_string());

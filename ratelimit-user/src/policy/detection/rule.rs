@@ -19,6 +19,8 @@ use crate::config::{Rule, RuleOrigin, Words};
 pub struct Budget {
     pub total: u64,
     pub challenge: Option<Challenge>,
+    /// Whether it must come before a rule with `action = "pass"`, whose packets an extra rule never sees.
+    pub precedes_pass: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +94,7 @@ impl Signature {
         if let Some(Challenge::Tcp(proven)) = budget.challenge {
             words.extend([format!("proven_total_rate={proven}/s"), "admit_retries=true".into()]);
         }
-        words.push("extra=true".into());
+        words.push(if budget.precedes_pass { "established=false" } else { "extra=true" }.into());
         words
     }
 
