@@ -240,7 +240,10 @@ fn beyond_the_reply_rate_and_in_a_dry_run_nothing_is_sent() {
 fn what_the_flood_defence_refuses_is_challenged_too() {
     let limiter = Limiter::new("new_sources = '10/s'\n[[rule]]\nname = 'web'\nrate = '5/s'\nchallenge = true");
     (0..100).for_each(|n| _ = limiter.passes(&client(&format!("10.0.0.{n}")).syn(80)));
-    assert_eq!(limiter.count(|verdict| verdict.reason == Reason::Challenged), 90);
+    // One stranger in 4,096 is taken for one seen before.
+    let challenged = limiter.count(|verdict| verdict.reason == Reason::Challenged);
+    assert!((87..=90).contains(&challenged), "{challenged}");
+    assert_eq!(limiter.count(|verdict| verdict.reason == Reason::NewSource), 0);
     assert_eq!(limiter.reason(&from(B).udp(9)), Reason::NewSource);
     assert!(proves(&limiter, client(A)));
 }
